@@ -118,11 +118,12 @@ class LiveAgent(Agent):
     def phase(self, name: object) -> AbstractContextManager[None]:
         return PhaseBlock(self._recorder, self.faults, name)
 
-    def end(self, state: str, linger: bool) -> None:
+    def end(self, failure: str | None, linger: bool) -> None:
+        state, failed_at = ("failed", time()) if failure else ("finished", None)
         with self.faults.guard("capture"):
             self._recorder.remove()
             self._recorder.flush()
-        self._final = replace(self.snapshot(), state=state)
+        self._final = replace(self.snapshot(), state=state, failure=failure, failure_timestamp=failed_at)
         if self._otlp is not None:
             with self.faults.guard("otlp"):
                 self._otlp.stop()

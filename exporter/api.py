@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from exporter.ending import Ending
+from exporter.ending import Ending, failure_of
 from exporter.faults import Faults
 from exporter.handle import Agent
 from exporter.identity import identify
@@ -92,8 +92,7 @@ def stop() -> None:
         if agent is not None:
             _ending.unwatch()
             error = _ending.cause(agent.snapshot().last_step_timestamp)
-            failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
-            agent.end("failed" if failed else "finished", linger=not isinstance(error, KeyboardInterrupt))
+            agent.end(failure_of(error), linger=not isinstance(error, KeyboardInterrupt))
 
 
 def step(

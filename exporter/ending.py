@@ -9,6 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 
+def failure_of(error: BaseException | None) -> str | None:
+    """How a process that ends with this exception has failed, or None if it has not."""
+    if isinstance(error, SystemExit):
+        return f"exit code {int(error.code) if isinstance(error.code, int) else 1}" if error.code else None
+    return None if error is None else type(error).__name__
+
+
 class Ending:
     def __init__(self) -> None:
         self._on_end: Callable[[], None] | None = None

@@ -20,6 +20,28 @@ groups:
           0 * max by (namespace, run, rank) (rank:training_state:live)
           or 2 * max by (namespace, run, rank) (max_over_time(training_state{state="failed", }[2m]) == 1)
           or max by (namespace, run, rank) (max_over_time(training_state{state="finished", }[2m]) == 1)
+      - record: run:training_fates:count
+        expr: |-
+          count by (namespace, run) (rank:training_fate:code)
+      - record: rank:training_lost:code
+        expr: |-
+          (
+            rank:training_fate:code == 2
+            or ((rank:training_lost:code or last_over_time(rank:training_fate:code[5m]) == 0) unless rank:training_fate:code)
+          )
+          unless on (namespace, run) run:training_ranks:live >= run:training_world_size:max
+          and on (namespace, run) last_over_time(run:training_fates:count[1h])
+      - record: rank:training_lost:timestamp
+        expr: |-
+          (max by (namespace, run, rank) (last_over_time(training_alive_timestamp_seconds{}[5m])) or rank:training_lost:timestamp)
+          and rank:training_lost:code
+      - record: rank:training_lost:cause
+        expr: |-
+          (
+            topk by (namespace, run, rank) (1, max by (namespace, run, rank, cause) (last_over_time(training_failure{}[2m])))
+            or on (namespace, run, rank) rank:training_lost:cause
+          )
+          and on (namespace, run, rank) rank:training_lost:code == 2
       - record: rank:training_stalled:seconds
         expr: |-
           (
@@ -277,12 +299,13 @@ groups:
           summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has a throttled GPU"
           runbook_url: "docs/runbook.md#traininggputhrottled"
       - alert: TrainingRankLost
-        expr: "last_over_time(rank:training_fate:code[1h]) != 1 unless on (namespace, run, rank) rank:training_state:live unless on (namespace, run) count by (namespace, run) (rank:training_state:live or on (namespace, run, rank) last_over_time(rank:training_fate:code[1h]) == 1) >= last_over_time(run:training_world_size:max[1h])"
+        expr: "rank:training_lost:code unless (rank:training_lost:timestamp - (rank:training_lost:code == bool 2) > on (namespace, run) group_left () min by (namespace, run) (rank:training_lost:timestamp + 120 * (rank:training_lost:code == bool 0)))"
         for: 8m
         labels:
           severity: critical
         annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} {{ if $value }}failed{{ else }}vanished without finishing{{ end }}, and has not come back in 8m."
+          cause: "{{ if $value }}{{ with printf \"rank:training_lost:cause{namespace=%q,run=%q,rank=%q}\" $labels.namespace $labels.run $labels.rank | query }}{{ (first .).Labels.cause }}{{ else }}unknown{{ end }}{{ else }}vanished{{ end }}"
+          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} {{ if $value }}failed ({{ with printf \"rank:training_lost:cause{namespace=%q,run=%q,rank=%q}\" $labels.namespace $labels.run $labels.rank | query }}{{ (first .).Labels.cause }}{{ else }}unknown{{ end }}){{ else }}vanished without finishing{{ end }}, and has not come back in 8m."
           summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is lost"
           runbook_url: "docs/runbook.md#trainingranklost"
       - alert: TrainingMFUUnavailable

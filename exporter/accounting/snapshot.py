@@ -48,6 +48,8 @@ class Snapshot:
 
     # The latest.
     last_step_timestamp: float | None = None
+    failure: str | None = None  # an exception's class, a signal, an exit code, or "killed"
+    failure_timestamp: float | None = None
     sync_waiting: bool | None = None
     loss: float | None = None
     perplexity: float | None = None

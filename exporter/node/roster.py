@@ -9,6 +9,8 @@ from exporter.accounting.snapshot import Snapshot
 
 ENDED = ("finished", "failed")
 STALE_SECONDS = 5.0
+# A death is noticed late. It is dated this much earlier, to come before the errors that it caused in other ranks.
+NOTICE_SECONDS = 3.0
 _LIVE_ONLY: dict[str, Any] = {
     **dict.fromkeys(("mfu", "hfu", "achieved_flops_per_second", "tokens_per_second", "samples_per_second", "goodput")),
     **dict.fromkeys(("padding_share", "recomputation_share", "implausible", "loss", "perplexity", "sync_waiting")),
@@ -20,8 +22,9 @@ _LIVE_ONLY: dict[str, Any] = {
 
 def departed(snapshot: Snapshot) -> Snapshot:
     """Its totals and its fate, without its gauges. A rank that left without saying that it finished has failed."""
-    state = snapshot.state if snapshot.state in ENDED else "failed"
-    return replace(snapshot, **_LIVE_ONLY, state=state, unavailable=None, peak_flops_per_second=None)
+    if snapshot.state not in ENDED:
+        snapshot = replace(snapshot, state="failed", failure="killed", failure_timestamp=time.time() - NOTICE_SECONDS)
+    return replace(snapshot, **_LIVE_ONLY, unavailable=None, peak_flops_per_second=None)
 
 
 @dataclass

@@ -13,6 +13,7 @@ from exporter.accounting.snapshot import Snapshot
 from exporter.faults import Faults
 from exporter.identity import Identity
 from exporter.node import link
+from exporter.node.launcher import Notifier
 from exporter.node.roster import ENDED, Roster, departed
 from exporter.settings import Settings
 from exporter.sinks.endpoint import Endpoint
@@ -36,6 +37,7 @@ class Service:
         page = Page()
         self._endpoint = Endpoint(self._selector, lambda: page.render(self._scrape()))
         self._roster = Roster()
+        self._launcher = Notifier(settings.linger_seconds)
         self._job: str | None = None
         self._listener: socket.socket | None = None  # while leading
         self._followers: list[socket.socket] = []
@@ -176,6 +178,8 @@ class Service:
         ended = [snapshot.rank for snapshot in snapshots if snapshot.state in ENDED]
         self._news = True  # a successor must start from totals no lower than these
         self.scraped, self._ended_and_scraped = True, ended
+        with self._faults.guard("launcher"):
+            self._launcher.tell(self._address, self.port, snapshots)
         return snapshots
 
     def _tell_followers(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
+from time import time
 from typing import Literal
 
 from exporter.accounting.snapshot import Snapshot
@@ -40,6 +41,11 @@ def _by_label(values: Mapping[str, float]) -> Points:
     return [((label,), value) for label, value in values.items()]
 
 
+def _alive_at(snapshot: Snapshot) -> Points:
+    moment = {"finished": None, "failed": snapshot.failure_timestamp}.get(snapshot.state, time())
+    return () if moment is None else (((), moment),)
+
+
 def _gpu(otel_name: str, kind: Kind, unit: str, key: str, help: str) -> Metric:
     def points(snapshot: Snapshot) -> Points:
         return [((uuid,), values[key]) for uuid, values in snapshot.gpus.items() if key in values]
@@ -58,6 +64,13 @@ def _process(otel_name: str, kind: Kind, unit: str, key: str, help: str) -> Metr
 # fmt: off
 STEP_DURATION = Metric(
     "training.step.duration", "histogram", "s", "Wall time from one step's end to the next.", lambda s: ())
+FATE = (
+    Metric("training.state", "gauge", "", "What the process is doing now.", lambda s: [((s.state,), 1)], ("state",)),
+    Metric("training.failure", "gauge", "", "Present only once the rank has failed, to say how.",
+           lambda s: [((s.failure,), 1)] if s.failure else (), ("cause",)),
+    Metric("training.alive.timestamp", "gauge", "s",
+           "Unix time at which the rank was last known to be running: now, or just before it failed.", _alive_at),
+)
 METRICS = (
     _field("training.mfu", "gauge", "1", "mfu",
            "Model FLOPs over promised FLOPs, for the last minute's steps. It falls while a step is overdue."),
@@ -73,7 +86,7 @@ METRICS = (
     _field("training.mfu.implausible", "gauge", "", "implausible", "1 while MFU is above what the device can do."),
     Metric("training.mfu.unavailable", "gauge", "", "Present only while MFU is absent, to say why.",
            lambda s: [((s.unavailable,), 1)] if s.unavailable else (), ("reason",)),
-    Metric("training.state", "gauge", "", "What the process is doing now.", lambda s: [((s.state,), 1)], ("state",)),
+    *FATE,
     Metric("training.info", "gauge", "", "How the number was made.",
            lambda s: [(tuple(s.info.get(label, "") for label in INFO_LABELS), 1)], INFO_LABELS),
     _field("training.world_size", "gauge", "{rank}", "world_size", "Ranks in the job."),

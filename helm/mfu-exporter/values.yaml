@@ -88,7 +88,7 @@ alerts:
     severity: critical
     # The time that a restart may take.
     for: 8m
-    # The alert resolves this long after the rank was last seen.
+    # The alert resolves this long after the run was last seen.
     forgetAfter: 1h
   mfuUnavailable:
     enabled: true

@@ -69,7 +69,11 @@ def test_one_port_serves_every_rank_through_hangs_crashes_and_takeovers(host):
     )
     host.tell(1, "raise")
     host.processes[1].wait()
-    host.shows(states | {1: "failed"}, seconds=5)
+    last = host.shows(states | {1: "failed"}, seconds=5)
+    causes = {sample.labels["rank"]: sample.labels["cause"] for sample in last.all("training_failure")}
+    assert causes == {"4": "killed", "0": "killed", "1": "RuntimeError"}
+    alive = sorted(last.all("training_alive_timestamp_seconds"), key=lambda sample: sample.value)
+    assert [sample.labels["rank"] for sample in alive] == ["4", "0", "1", "2"]
 
 
 def test_a_leader_that_finishes_is_remembered_as_finished(host):
@@ -92,7 +96,8 @@ def test_in_a_pod_the_final_state_is_served_once_more(host):
         host.tell(rank, order)
         with pytest.raises(Exception, match="timed out"):
             host.processes[rank].wait(2)
-    assert Scrape(host.port).states() == {0: "finished", 1: "failed"}
+    scrape = Scrape(host.port)
+    assert scrape.states() == {0: "finished", 1: "failed"} and scrape.value("training_failure", cause="exit code 3")
     assert [host.processes[rank].wait(60) for rank in range(2)] == [0, 3]
 
 

@@ -33,7 +33,7 @@ SHORT = {
         "stalled": {"limits": {"training": "6s"}},
     },
 }
-RUNS = ("ddp", "fsdp2", "single", "healthy")
+RUNS = ("ddp", "fsdp2", "raising", "single", "healthy")
 
 
 class Drill:
@@ -79,12 +79,12 @@ class Drill:
         self.server = stack.enter_context(prometheus(folder, config))
 
     @contextmanager
-    def job(self, run, layout):
+    def job(self, run, layout, prefix=()):
         self.run = run
         self.inject("")
         launcher = [sys.executable] if layout == "single" else torchrun(2)
         variables = {"MFU_EXPORTER_RUN": run, "MFU_EXPORTER_PORT": self.ports[run], "MFU_EXPORTER_LINGER_SECONDS": 20}
-        command = (*launcher, "-m", "tests.support.drill_job", self.folder, layout)
+        command = (*prefix, *launcher, "-m", "tests.support.drill_job", self.folder, layout)
         with background(*command, log=self.folder / f"{run}.log", LD_LIBRARY_PATH=self.library, **variables) as process:
             eventually(
                 lambda: self.server.value(f'count_over_time(run:training_mfu_baseline:ratio{{run="{run}"}}[1m])') > 10,
@@ -109,6 +109,7 @@ class Drill:
         self.heard.clear()
         self.inject(fault)
         eventually(lambda: self.alerts().keys() >= alerts)
+        time.sleep(2)  # for any that would follow them
         heard = self.alerts()
         assert heard.keys() == alerts and all(self.run in text["description"] for text in heard.values())
         assert cause is None or heard["MFUDrop", None]["cause"] == cause
@@ -124,11 +125,11 @@ def drill(tmp_path_factory, nvml_library):
         yield Drill(tmp_path_factory.mktemp("drill"), stack, nvml_library)
 
 
-DROP, STRAGGLER, BOTH_LOST = ("MFUDrop", None), ("Straggler", "1"), {("RankLost", "0"), ("RankLost", "1")}
+DROP, STRAGGLER, LOST = ("MFUDrop", None), ("Straggler", "1"), ("RankLost", "1")
 
 
 def test_faults_under_ddp_and_every_dashboard_query(drill):
-    with drill.job("ddp", "ddp"):
+    with drill.job("ddp", "ddp", (sys.executable, "-m", "exporter", "run", "--")):
         drill.expect("slow loader", {DROP, ("DataStarved", "0"), ("DataStarved", "1")}, "data across its ranks")
         drill.expect("slow rank", {DROP, STRAGGLER}, "straggler on rank 1")
         drill.expect("padding", {DROP}, "padding across its ranks")
@@ -149,14 +150,22 @@ def test_faults_under_ddp_and_every_dashboard_query(drill):
         assert drill.server.value('count({__name__=~"training_.*", run="ddp", rank="1"})') <= 80
 
         os.kill(int((drill.folder / "1.pid").read_text()), signal.SIGKILL)
-        drill.expect("", BOTH_LOST)  # torchrun ends rank 0 before a scrape can show which went first
+        # "killed" if a scrape got to rank 0 in the moment before torchrun did.
+        assert drill.expect("", {LOST})[LOST]["cause"] in ("SIGKILL", "killed")
+
+
+def test_an_exception_in_one_rank_under_plain_torchrun(drill):
+    with drill.job("raising", "ddp"):
+        drill.inject("raise")
+        eventually(lambda: drill.server.query('rank:training_lost:code{run="raising"}'))
+        assert drill.expect("", {LOST})[LOST]["cause"] == "OutOfMemoryError"
 
 
 def test_a_slow_rank_under_fsdp2_and_a_kill_of_the_whole_job(drill):
     with drill.job("fsdp2", "fsdp2") as process:
         drill.expect("slow rank", {DROP, STRAGGLER}, "straggler on rank 1")
         kill_tree(process)
-        drill.expect("", BOTH_LOST)
+        assert drill.expect("", {("RankLost", "0"), LOST})[LOST]["cause"] == "vanished"
 
 
 @pytest.mark.parametrize(("run", "layout"), [("healthy", "ddp"), ("single", "single")])

@@ -38,6 +38,8 @@ def batch_of(_):
 
 def compute(*_):
     time.sleep(STEP_SECONDS * (3 if RANK == 1 and fault() in ("slow rank", "hot") else 1))
+    if RANK == 1 and fault() == "raise":
+        raise torch.OutOfMemoryError
     while RANK == 1 and fault() == "hang":
         time.sleep(0.1)
 

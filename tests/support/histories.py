@@ -27,12 +27,22 @@ class Rank:
                 if state
                 else {}
             )
+            if state not in (None, "finished") and not self._contract_only:
+                shown.setdefault("training_alive_timestamp_seconds", self._scrapes * SCRAPE_SECONDS)
             for series, value in shown.items():
                 self._history[series][self._scrapes] = value
             self._scrapes += 1
         if state is None:
             self._totals = {}
         return self
+
+    def fail(self, cause, seconds_ago=0):
+        """One scrape sees it."""
+        gauges = self.gauges
+        self.gauges = gauges | {f'training_failure{{cause="{cause}"}}': 1}
+        self.gauges["training_alive_timestamp_seconds"] = self._now - seconds_ago
+        self.stay("failed", SCRAPE_SECONDS / 60).gauges = gauges
+        return self.stay(None, 0)
 
     def step(self, seconds=5, mfu=0.4, padding=0.0, data=0.0, wait=0.0, **pauses):
         """`mfu`, `padding`, `data` and `wait` are shares of `seconds`. `pauses` are minutes before it, by phase."""

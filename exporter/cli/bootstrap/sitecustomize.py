@@ -1,6 +1,7 @@
 """Put on PYTHONPATH by `mfu-exporter run`. Python imports it in every process that the command starts.
 
 It imports nothing heavy, and starts the agent when an optimizer is created, which launchers and workers never do.
+In torchrun's own process it arranges for the rank that failed first to be reported.
 """
 
 import functools
@@ -8,6 +9,8 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 
@@ -33,9 +36,29 @@ def _start_with_first_optimizer(module: Any) -> None:
     module.Optimizer.__init__ = __init__
 
 
-class _AfterOptimizerImport:
+def _watch_launches(module: Any) -> None:
+    original = getattr(module, "launch_agent", None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def launch_agent(*args: Any, **kwargs: Any) -> Any:
+        # A launcher whose Python lacks the package does without. If its ranks lack it too, they say so.
+        with suppress(Exception):
+            from exporter.node.launcher import watch
+
+            watch()
+        return original(*args, **kwargs)
+
+    module.launch_agent = launch_agent
+
+
+class _AfterImport:
+    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
+        self._name, self._then = name, then
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch.optim.optimizer":
+        if name != self._name:
             return None
         sys.meta_path.remove(self)
         spec: Any = importlib.util.find_spec(name)
@@ -44,7 +67,7 @@ class _AfterOptimizerImport:
 
             def exec_module(module: Any) -> None:
                 execute(module)
-                _start_with_first_optimizer(module)
+                self._then(module)
 
             spec.loader.exec_module = exec_module
         return spec
@@ -60,5 +83,6 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterOptimizerImport())
+    sys.meta_path.insert(0, _AfterImport("torch.optim.optimizer", _start_with_first_optimizer))
+    sys.meta_path.insert(0, _AfterImport("torch.distributed.launcher.api", _watch_launches))
     _run_shadowed_sitecustomize()

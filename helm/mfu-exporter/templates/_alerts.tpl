@@ -66,14 +66,16 @@
   "summary" (print $rank " has a throttled GPU")
   "description" (print $rank " runs on << $labels.gpu_uuid >>, which is throttled (<< $labels.reason >>) " $share " of the time.")) }}
 
-{{- /* A restart on fewer ranks is whole again once as many are live or finished as it now has. */}}
-{{- $fate := printf `last_over_time(rank:training_fate:code[%s])` $alerts.rankLost.forgetAfter }}
-{{- $size := printf `last_over_time(run:training_world_size:max[%s])` $alerts.rankLost.forgetAfter }}
-{{- $whole := printf `count by (namespace, run) (rank:training_state:live or on (namespace, run, rank) %s == 1) >= %s` $fate $size }}
+{{- /* A rank that surely outlived another only followed it down. A failure is dated to a second, as clocks differ.
+  A rank that vanished may have run until the scrape that missed it. The first to go is never excused. */}}
+{{- $earliest := `rank:training_lost:timestamp - (rank:training_lost:code == bool 2)` }}
+{{- $latest := printf `rank:training_lost:timestamp + %s * (rank:training_lost:code == bool 0)` (include "mfu.seconds" .Values.rules.shortWindow) }}
+{{- $failure := `<< with printf "rank:training_lost:cause{namespace=%q,run=%q,rank=%q}" $labels.namespace $labels.run $labels.rank | query >><< (first .).Labels.cause >><< else >>unknown<< end >>` }}
 {{- include "mfu.alert" (dict "root" . "values" $alerts.rankLost "name" "TrainingRankLost"
-  "expr" (printf `%s != 1 unless on (namespace, run, rank) rank:training_state:live unless on (namespace, run) %s` $fate $whole)
+  "expr" (printf `rank:training_lost:code unless (%s > on (namespace, run) group_left () min by (namespace, run) (%s))` $earliest $latest)
   "summary" (print $rank " is lost")
-  "description" (print $rank " << if $value >>failed<< else >>vanished without finishing<< end >>, and has not come back in " $alerts.rankLost.for ".")) }}
+  "description" (print $rank " << if $value >>failed (" $failure ")<< else >>vanished without finishing<< end >>, and has not come back in " $alerts.rankLost.for ".")
+  "cause" (print "<< if $value >>" $failure "<< else >>vanished<< end >>")) }}
 
 {{- include "mfu.alert" (dict "root" . "values" $alerts.mfuUnavailable "name" "TrainingMFUUnavailable"
   "expr" (printf `count by (namespace, run, reason) (training_mfu_unavailable{reason!="warming_up", %s} == 1)` $only)

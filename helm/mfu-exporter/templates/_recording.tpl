@@ -26,6 +26,29 @@
     0 * max by {{ $rank }} (rank:training_state:live)
     or 2 * max by {{ $rank }} (max_over_time(training_state{state="failed", {{ $only }}}[{{ $short }}]) == 1)
     or max by {{ $rank }} (max_over_time(training_state{state="finished", {{ $only }}}[{{ $short }}]) == 1)
+- record: run:training_fates:count
+  expr: |-
+    count by {{ $run }} (rank:training_fate:code)
+{{- /* 0 if it vanished, 2 if it failed. These three read their own last value, which is cheaper than a long range. */}}
+- record: rank:training_lost:code
+  expr: |-
+    (
+      rank:training_fate:code == 2
+      or ((rank:training_lost:code or last_over_time(rank:training_fate:code[{{ $window }}]) == 0) unless rank:training_fate:code)
+    )
+    unless on {{ $run }} run:training_ranks:live >= run:training_world_size:max
+    and on {{ $run }} last_over_time(run:training_fates:count[{{ .Values.alerts.rankLost.forgetAfter }}])
+- record: rank:training_lost:timestamp
+  expr: |-
+    (max by {{ $rank }} (last_over_time(training_alive_timestamp_seconds{ {{- $only -}} }[{{ $window }}])) or rank:training_lost:timestamp)
+    and rank:training_lost:code
+- record: rank:training_lost:cause
+  expr: |-
+    (
+      topk by {{ $rank }} (1, max by (namespace, run, rank, cause) (last_over_time(training_failure{ {{- $only -}} }[{{ $short }}])))
+      or on {{ $rank }} rank:training_lost:cause
+    )
+    and on {{ $rank }} rank:training_lost:code == 2
 - record: rank:training_stalled:seconds
   expr: |-
     (
