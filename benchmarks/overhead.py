@@ -26,7 +26,7 @@ from transformers import PretrainedConfig, PreTrainedModel, Trainer, TrainingArg
 from transformers.modeling_outputs import CausalLMOutput
 
 import exporter
-from exporter.capture import active
+from exporter.capture import active, steps
 from tests.support.collector import accepting_collector
 from tests.support.models import mask_of, tokens
 
@@ -83,7 +83,8 @@ def with_agent():
         active.recorder = active.calls = None
         recorder._hooks.remove()
 
-    def run():
+    def run(short_step_seconds=steps.SHORT_STEP_SECONDS):
+        steps.SHORT_STEP_SECONDS = short_step_seconds
         recorder.install()
         for owner in classes:
             recorder._hooks.wrap_class(owner)
@@ -146,11 +147,13 @@ def with_trainer():
 
 def main(rounds):
     warnings.simplefilter("ignore")
+    agent = with_agent()
     variants = {
-        "(a) mfu-exporter, Prometheus and OTLP on": with_agent(),
+        "(a) mfu-exporter, Prometheus and OTLP on": agent,
         "(b) by hand": by_hand(),
         "(c) Lightning's ThroughputMonitor": with_lightning(),
         "(d) HF Trainer's counting": with_trainer(),
+        "(e) as (a), with every step timed in full": lambda: agent(0),
     }
     added, bare, order = {name: [] for name in variants}, [], random.Random(0)
     gc.collect()

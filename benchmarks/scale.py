@@ -1,10 +1,13 @@
 """Feeds a real Prometheus 2,048 simulated ranks on loopback, under the default rules.
 
-    python -m benchmarks.scale [MINUTES]
+    python -m benchmarks.scale [RUNS]
 
-The ranks are one run on 256 nodes. Each node's page is made by the agent's own collector, with every GPU reading.
+The ranks are on 256 nodes, as one run or as RUNS equal ones. Each node's page is made by the agent's own collector,
+with every GPU reading. Once the rates' window has filled, the recorded series are copied back over three hours, so
+that the rules' and the dashboards' long ranges are full too. Last, every rank vanishes at once. It takes 15 minutes.
 """
 
+import json
 import socket
 import statistics
 import sys
@@ -20,26 +23,30 @@ from exporter.devices.nvml import _READINGS, THROTTLE_BITS
 from exporter.sinks.prometheus import Page
 from tests.support.dashboards import ask, queries
 from tests.support.models import Loop, llama, mask_of, tokens
-from tests.support.processes import prometheus
+from tests.support.processes import eventually, program, prometheus, run
 from tests.support.shared import ROOT
 
 NODES, RANKS_A_NODE = 256, 8
+RANKS = NODES * RANKS_A_NODE
+RULE_SECONDS, FILL_SECONDS, HISTORY_SECONDS, EVALUATIONS = 30, 400, 3 * 3600, 10
+RECORDED = '{__name__=~"(rank|run):training_.*"}'
 _TOTALS = ("steps", "model_flops", "promised_flops", "padding_flops", "tokens", "samples", "wall_seconds", "gc_seconds")
 
 
 def real_snapshot():
-    loop, batch = Loop(llama(), port=0, run="large"), tokens(2, 16)
+    loop, batch = Loop(llama(), port=0), tokens(2, 16)
     return [loop.step(input_ids=batch, labels=batch, attention_mask=mask_of([16, 9], 16)) for _ in range(9)][-1].now
 
 
-def rank_now(base, rank, began):
+def rank_now(base, rank, run_size, began):
     """`base`, as if its steps had gone on repeating since `began`."""
     times, uuid = (time.monotonic() - began) / base.wall_seconds, f"GPU-{rank:032x}"
     return replace(
         base,
         **{name: getattr(base, name) * times for name in _TOTALS},
-        rank=rank,
-        world_size=NODES * RANKS_A_NODE,
+        run=f"run-{rank // run_size}",
+        rank=rank % run_size,
+        world_size=run_size,
         phase_seconds={phase: seconds * times for phase, seconds in base.phase_seconds.items()},
         sync_wait_seconds=base.wall_seconds * times * (0.05 + rank % 7 / 100),
         sync_waiting=False,
@@ -49,13 +56,13 @@ def rank_now(base, rank, began):
     )
 
 
-def serve(base):
+def serve(base, run_size):
     began, pages = time.monotonic(), defaultdict(Page)
 
     class Node(BaseHTTPRequestHandler):
         def do_GET(self):
             first = int(self.path.lstrip("/")) * RANKS_A_NODE
-            page = pages[first].render([rank_now(base, first + n, began) for n in range(RANKS_A_NODE)])
+            page = pages[first].render([rank_now(base, first + n, run_size, began) for n in range(RANKS_A_NODE)])
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4")
             self.end_headers()
@@ -67,42 +74,76 @@ def serve(base):
     ThreadingHTTPServer.request_queue_size = socket.SOMAXCONN
     server = ThreadingHTTPServer(("127.0.0.1", 0), Node)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    return f"127.0.0.1:{server.server_port}"
+    return server
 
 
-def main(minutes):
-    address = serve(real_snapshot())
+def add_history(server, folder, until):
+    """Each recorded series, at its present value. Prometheus finds the new blocks within a minute."""
+    moments = range(until - HISTORY_SECONDS, until, RULE_SECONDS)
+    with (folder / "history").open("w") as history:
+        for series in server.query(RECORDED):
+            name = series["metric"].pop("__name__")
+            labels = ",".join(f"{label}={json.dumps(value)}" for label, value in series["metric"].items())
+            history.writelines(f"{name}{{{labels}}} {series['value'][1]} {moment}\n" for moment in moments)
+        history.write("# EOF\n")
+    run(program("promtool"), "tsdb", "create-blocks-from", "openmetrics", folder / "history", folder / "data")
+    eventually(lambda: server.value("min(count_over_time(run:training_mfu_healthy:ratio[2h]))") > 200, 180)
+
+
+def evaluations(server, count):
+    """The group's last evaluation, at intervals."""
+    for _ in range(count):
+        time.sleep(RULE_SECONDS)
+        (group,) = server.api("rules")["groups"]
+        assert {rule["health"] for rule in group["rules"]} == {"ok"}
+        yield group
+
+
+def query_seconds(server):
+    for title, query, instant in queries("run-0", HISTORY_SECONDS):
+        began = time.perf_counter()
+        ask(server, query, instant, HISTORY_SECONDS, 15)
+        yield time.perf_counter() - began, title
+
+
+def main(runs):
+    nodes, began = serve(real_snapshot(), RANKS // runs), int(time.time())
     targets = [
-        {"targets": [address], "labels": {"__metrics_path__": f"/{node}", "instance": f"node-{node}"}}
-        for node in range(NODES)
+        {
+            "targets": [f"127.0.0.1:{nodes.server_port}"],
+            "labels": {"__metrics_path__": f"/{n}", "instance": f"node-{n}"},
+        }
+        for n in range(NODES)
     ]
     config = {
         "global": {"scrape_interval": "15s"},
         "scrape_configs": [{"job_name": "training", "static_configs": targets}],
+        "rule_files": [str(ROOT / "contrib/prometheus/rules.yaml")],
     }
-    config["rule_files"] = [str(ROOT / "contrib/prometheus/rules.yaml")]
     with tempfile.TemporaryDirectory() as folder, prometheus(Path(folder), config) as server:
-        evaluations = []
-        for _ in range(minutes * 2):
-            time.sleep(30)
-            evaluations.append(server.api("rules")["groups"][0]["evaluationTime"])
-        assert {rule["health"] for rule in server.api("rules")["groups"][0]["rules"]} == {"ok"}
+        time.sleep(FILL_SECONDS)
+        add_history(server, Path(folder), began)
+        time.sleep(RULE_SECONDS)
+        groups = list(evaluations(server, EVALUATIONS))
         ranks = server.value("sum(run:training_ranks:live)")
-        series = server.value('max(count by (rank) ({__name__=~"training_.*"}))')
-        recorded = server.value('count({__name__=~"(rank|run):training_.*"})') / ranks
-        timings = []
-        for title, query, instant in queries("large", 3 * 3600):
-            began = time.perf_counter()
-            ask(server, query, instant, 3 * 3600, 15)
-            timings.append((time.perf_counter() - began, title))
-    settled = evaluations[len(evaluations) // 2 :]
-    print(f"{ranks:.0f} ranks for {minutes} minutes: {series:.0f} series a rank, and {recorded:.1f} recorded ones")
-    print(
-        f"rule evaluation over the second half: median {statistics.median(settled):.2f} s, slowest {max(settled):.2f} s"
-    )
-    print(f"slowest of {len(timings)} dashboard queries: {max(timings)[0]:.3f} s ({max(timings)[1]})")
-    return int(ranks != NODES * RANKS_A_NODE or series > 80 or max(settled) > 2 or max(timings)[0] > 1)
+        series = server.value('max(count by (run, rank) ({__name__=~"training_.*"}))')
+        recorded = server.value(f"count({RECORDED})") / ranks
+        timings = sorted(query_seconds(server))
+        nodes.shutdown()
+        nodes.server_close()
+        after_loss = max(group["evaluationTime"] for group in evaluations(server, 3))
+        lost = server.value('count(ALERTS{alertname="TrainingRankLost"})')
+
+    seconds = [group["evaluationTime"] for group in groups]
+    print(f"{ranks:.0f} ranks in {runs} run(s): {series:.0f} series a rank, and {recorded:.1f} recorded ones")
+    print(f"rule evaluation: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s")
+    by_rule = zip(*(group["rules"] for group in groups), strict=True)
+    costs = [(statistics.median(each["evaluationTime"] for each in rule), rule[0]["name"]) for rule in by_rule]
+    print("costliest rules:", ", ".join(f"{name} {cost:.2f} s" for cost, name in sorted(costs, reverse=True)[:5]))
+    print(f"slowest of {len(timings)} dashboard queries: {timings[-1][0]:.3f} s ({timings[-1][1]})")
+    print(f"slowest evaluation as {lost:.0f} ranks are lost: {after_loss:.2f} s")
+    return int(ranks != RANKS or series > 80 or max(seconds) > 2 or timings[-1][0] > 1)
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 6))
+    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 1))

@@ -11,12 +11,13 @@ Property = models.DynamicConfigValue
 
 def board(title, uid, description, alert_matchers):
     """A dashboard with its data source variable, and firing alerts as annotations."""
+    firing = f'ALERTS{{alertname=~"Training.*", alertstate="firing"{alert_matchers}}}'
     alerts = (
         dashboard.AnnotationQuery()
         .name("Alerts")
         .datasource(SOURCE)
         .icon_color("red")
-        .expr(f'count by (alertname, run) (ALERTS{{alertname=~"Training.*", alertstate="firing"{alert_matchers}}})')
+        .expr(f"count by (alertname, namespace, run) ({firing})")
     )
     return (
         dashboard.Dashboard(title)
@@ -68,7 +69,8 @@ def graph(title, description, unit, series, span=8, stacked=False):
 
 def listing(title, description, columns, span=8, height=8):
     """`columns` maps each heading to (unit, query). Rows with the same labels are joined, and sorted by the first."""
-    panel = _panel(table, title, description, "short", span, height)
+    # The default unit applies to labels too, and any other would show rank 1023 as "1.02 K".
+    panel = _panel(table, title, description, "string", span, height).min_width(60)
     names = {}
     for index, (heading, (unit, expression)) in enumerate(columns.items()):
         panel.with_target(_query(index, expression).instant().format(PromQueryFormat.TABLE))

@@ -6,6 +6,7 @@ from grafana_foundation_sdk.models.dashboard import DashboardLinkType
 from contrib.grafana.panels import board, figure, graph, label_variable, listing
 
 MATCHERS = 'namespace="$namespace", run="$run"'
+TO_FLEET = "/d/mfu-fleet?${datasource:queryparam}"
 
 
 def of(series):
@@ -32,18 +33,17 @@ def health():
     }
     made = "count by (model, device, convention, flops_source, peak_source, dtype, peak_dtype)"
     reasons = f"count by (reason) ({of('training_mfu_unavailable')})"
-    ranks = recorded("ranks:live")
     return [
         figure("MFU", "Model FLOPs over promised FLOPs, summed over the ranks.", "percentunit", mfu["MFU"]),
         figure(
             "Goodput", "Share of time in forward, backward and optimizer.", "percentunit", recorded("goodput:ratio")
         ),
-        figure("Tokens a second", "Real tokens, over all ranks.", "short", recorded("tokens:rate")),
-        figure("Step time", "Mean wall time of a step.", "s", f"{ranks} / ({recorded('steps:rate')} > 0)"),
+        figure("Tokens a second", "Real tokens, over all ranks.", "short", recorded("tokens:per_second")),
+        figure("Step time", "Mean wall time of a step.", "s", recorded("step:seconds")),
         figure(
             "Since the last step", "On any rank.", "s", f"time() - max({of('training_last_step_timestamp_seconds')})"
         ),
-        figure("Ranks", "Those that have neither finished nor failed.", "short", ranks),
+        figure("Ranks", "Those that have neither finished nor failed.", "short", recorded("ranks:live")),
         graph("MFU", "TrainingMFUDrop compares the second line with the third.", "percentunit", mfu, 12),
         graph("Ranks by state", "What the ranks are doing.", "short", {"{{state}}": recorded("state:ranks")}, 6, True),
         spread("Loss", "The last step's loss.", "short", "loss").span(6),
@@ -52,7 +52,7 @@ def health():
             "The convention and the sources of FLOPs and peak. While MFU is absent, a row gives the reason.",
             {"Ranks": ("short", f"{made} ({of('training_info')}) or {reasons}")},
             span=24,
-            height=4,
+            height=6,
         ),
     ]
 
@@ -127,7 +127,7 @@ def build():
     run = board("Training run", "mfu-run", __doc__, f", {MATCHERS}")
     run.with_variable(label_variable("namespace", "run:training_state:ranks"))
     run.with_variable(label_variable("run", 'run:training_state:ranks{namespace="$namespace"}'))
-    run.link(DashboardLink("Fleet").type(DashboardLinkType.LINK).url("/d/mfu-fleet").keep_time(True))
+    run.link(DashboardLink("Fleet").type(DashboardLinkType.LINK).url(TO_FLEET).keep_time(True))
     rows = {
         "Is it healthy?": health,
         "Where did the peak go?": peak,

@@ -15,25 +15,32 @@ groups:
       - record: run:training_world_size:max
         expr: |-
           max by (namespace, run) (training_world_size{} and on (namespace, run, rank) rank:training_state:live)
+      - record: rank:training_finished:recently
+        expr: |-
+          max by (namespace, run, rank) (max_over_time(training_state{state="finished", }[2m]) == 1)
       - record: rank:training_fate:code
         expr: |-
           0 * max by (namespace, run, rank) (rank:training_state:live)
           or 2 * max by (namespace, run, rank) (max_over_time(training_state{state="failed", }[2m]) == 1)
-          or max by (namespace, run, rank) (max_over_time(training_state{state="finished", }[2m]) == 1)
+          or rank:training_finished:recently
       - record: run:training_fates:count
         expr: |-
           count by (namespace, run) (rank:training_fate:code)
+      - record: run:training_finished:timestamp
+        expr: |-
+          time() + 0 * (count by (namespace, run) (rank:training_finished:recently) >= min_over_time(run:training_world_size:max[2m]))
+          or run:training_finished:timestamp and last_over_time(run:training_fates:count[2h])
       - record: rank:training_lost:code
         expr: |-
           (
             rank:training_fate:code == 2
-            or ((rank:training_lost:code or last_over_time(rank:training_fate:code[5m]) == 0) unless rank:training_fate:code)
+            or (rank:training_lost:code or last_over_time(rank:training_fate:code[5m]) == 0) unless rank:training_fate:code
           )
           unless on (namespace, run) run:training_ranks:live >= run:training_world_size:max
           and on (namespace, run) last_over_time(run:training_fates:count[1h])
       - record: rank:training_lost:timestamp
         expr: |-
-          (max by (namespace, run, rank) (last_over_time(training_alive_timestamp_seconds{}[5m])) or rank:training_lost:timestamp)
+          (max by (namespace, run, rank) (last_over_time(training_alive_timestamp_seconds{}[2m])) or rank:training_lost:timestamp)
           and rank:training_lost:code
       - record: rank:training_lost:cause
         expr: |-
@@ -42,16 +49,16 @@ groups:
             or on (namespace, run, rank) rank:training_lost:cause
           )
           and on (namespace, run, rank) rank:training_lost:code == 2
-      - record: rank:training_stalled:seconds
+      - record: rank:training_stalled:state
         expr: |-
-          (
-            0 * rank:training_state:live
-            + on (namespace, run, rank) group_left ()
-            (time() - max by (namespace, run, rank) (training_last_step_timestamp_seconds{}))
-            or 0 * rank:training_state:live
-          )
+          rank:training_state:live
           unless on (namespace, run, rank) changes(training_steps_total{}[2m]) > 0
           unless on (namespace, run, rank) changes(training_last_step_timestamp_seconds{}[2m]) > 0
+      - record: rank:training_stalled:seconds
+        expr: |-
+          0 * rank:training_stalled:state
+          + on (namespace, run, rank) group_left () (time() - max by (namespace, run, rank) (training_last_step_timestamp_seconds{}))
+          or 0 * rank:training_stalled:state
       - record: run:training_model_flops:rate
         expr: |-
           sum by (namespace, run) (rate(training_model_flops_total{}[5m]))
@@ -70,50 +77,24 @@ groups:
       - record: run:training_steps:rate
         expr: |-
           sum by (namespace, run) (rate(training_steps_total{}[5m]))
-      - record: run:training_gc_pause_seconds:rate
-        expr: |-
-          sum by (namespace, run) (rate(training_gc_pause_seconds_total{}[5m]))
-      - record: run:training_recompilations:rate
-        expr: |-
-          sum by (namespace, run) (rate(training_recompilations_total{}[5m]))
       - record: run:training_phase_seconds:rate
         expr: |-
           sum by (namespace, run, phase) (rate(training_phase_seconds_total{}[5m]))
-      - record: rank:training_wall_seconds:rate
+      - record: run:training_long_steps:rate
         expr: |-
-          sum by (namespace, run, rank) (rate(training_step_duration_seconds_sum{}[5m])) > 0
-      - record: rank:training_pause_seconds:rate
-        expr: |-
-          sum by (namespace, run, rank) (rate(training_phase_seconds_total{phase=~"eval|checkpoint", }[5m]))
+          0 < avg_over_time(run:training_steps:rate[30m]) / run:training_ranks:live < 2 / 300
+          unless on (namespace, run) run:training_state:ranks{state=~"starting|eval|checkpoint"}
       - record: run:training_phase:ratio
         expr: |-
           run:training_phase_seconds:rate / on (namespace, run) group_left () (sum by (namespace, run) (run:training_phase_seconds:rate) > 0)
+          or run:training_phase:ratio and on (namespace, run) run:training_long_steps:rate
       - record: run:training_goodput:ratio
         expr: |-
           sum by (namespace, run) (run:training_phase:ratio{phase=~"forward|backward|optimizer"})
       - record: run:training_mfu:ratio
         expr: |-
           run:training_model_flops:rate / (run:training_promised_flops:rate > 0)
-      - record: run:training_mfu_between_pauses:ratio
-        expr: |-
-          (
-            run:training_mfu:ratio
-            / (1 - sum by (namespace, run) (run:training_phase:ratio{phase=~"eval|checkpoint"}) > 0)
-            or run:training_mfu:ratio
-            or sum_over_time(run:training_model_flops:rate[30m])
-            / (sum_over_time(run:training_promised_flops:rate[30m]) > 0)
-            * sum by (namespace, run) (sum_over_time(run:training_phase_seconds:rate[30m]))
-            / (sum by (namespace, run) (sum_over_time(run:training_phase_seconds:rate{phase!~"eval|checkpoint"}[30m])) > 0)
-          )
-          unless on (namespace, run) (run:training_state:ranks unless on (namespace, run) run:training_ranks:live)
-      - record: run:training_mfu_healthy:ratio
-        expr: |-
-          run:training_mfu_between_pauses:ratio
-          unless run:training_mfu_between_pauses:ratio < (1 - 0.15) * run:training_mfu_baseline:ratio
-      - record: run:training_mfu_baseline:ratio
-        expr: |-
-          quantile_over_time(0.5, run:training_mfu_healthy:ratio[2h])
-          and count_over_time(run:training_mfu_healthy:ratio[2h]) >= 5
+          or run:training_mfu:ratio and on (namespace, run) run:training_long_steps:rate
       - record: run:training_peak_named:ratio
         expr: |-
           label_replace(run:training_mfu:ratio, "part", "useful", "", "")
@@ -122,43 +103,110 @@ groups:
           or sum by (namespace, run, part) (
             label_replace(run:training_phase:ratio{phase=~"data|optimizer|eval|generate|checkpoint"}, "part", "$1", "phase", "(.+)")
           ) and on (namespace, run) run:training_mfu:ratio
+          or run:training_peak_named:ratio and on (namespace, run) run:training_long_steps:rate
       - record: run:training_peak:ratio
         expr: |-
           run:training_peak_named:ratio
           or label_replace(1 - sum by (namespace, run) (run:training_peak_named:ratio), "part", "rest", "", "")
-      - record: run:training_peak_healthy:ratio
+      - record: rank:training_wall_seconds:rate
         expr: |-
-          run:training_peak:ratio{part!~"useful|eval|checkpoint"} and on (namespace, run) run:training_mfu_healthy:ratio
+          sum by (namespace, run, rank) (rate(training_step_duration_seconds_sum{}[5m])) > 0
+      - record: rank:training_pause_seconds:rate
+        expr: |-
+          sum by (namespace, run, rank) (rate(training_phase_seconds_total{phase=~"eval|checkpoint", }[5m]))
       - record: rank:training_data_wait:ratio
         expr: |-
           sum by (namespace, run, rank) (rate(training_phase_seconds_total{phase="data", }[5m]))
           / (rank:training_wall_seconds:rate - rank:training_pause_seconds:rate > 0)
+          or rank:training_data_wait:ratio and on (namespace, run) run:training_long_steps:rate unless on (namespace, run, rank) (rank:training_lost:code or rank:training_finished:recently)
       - record: rank:training_slack:ratio
         expr: |-
           (
             sum by (namespace, run, rank) (rate(training_sync_wait_seconds_total{}[5m]))
             + rank:training_pause_seconds:rate
           ) / rank:training_wall_seconds:rate
+          or rank:training_slack:ratio and on (namespace, run) run:training_long_steps:rate unless on (namespace, run, rank) (rank:training_lost:code or rank:training_finished:recently)
       - record: rank:training_lag:ratio
         expr: |-
-          (sum by (namespace, run) (rank:training_slack:ratio) - on (namespace, run) group_right () rank:training_slack:ratio)
-          / on (namespace, run) group_left () (count by (namespace, run) (rank:training_slack:ratio) - 1 > 0)
-          - rank:training_slack:ratio
+          avg by (namespace, run) (rank:training_slack:ratio >= on (namespace, run) group_left () quantile by (namespace, run) (0.5, rank:training_slack:ratio))
+          - on (namespace, run) group_right () rank:training_slack:ratio
       - record: rank:training_gpu_throttled:ratio
         expr: |-
           max by (namespace, run, rank, gpu_uuid, reason) (
-            avg_over_time(training_gpu_throttled{reason=~"thermal|hardware|power_brake", }[5m])
-          ) > 0
+            avg_over_time(training_gpu_throttled{reason=~"thermal|hardware|power_brake", }[5m]) > 0
+          )
+      - record: run:training_lone_pause:ratio
+        expr: |-
+          clamp_min(max by (namespace, run) (rank:training_pause_seconds:rate / rank:training_wall_seconds:rate) - sum by (namespace, run) (run:training_phase:ratio{phase=~"eval|checkpoint"}), 0)
+          or run:training_lone_pause:ratio and on (namespace, run) run:training_long_steps:rate
+      - record: run:training_pause:ratio
+        expr: |-
+          sum by (namespace, run) (run:training_phase:ratio{phase=~"eval|checkpoint"}) + min_over_time(run:training_lone_pause:ratio[2m])
+          or sum by (namespace, run) (run:training_phase:ratio{phase=~"eval|checkpoint"})
+          or 0 * run:training_mfu:ratio
+      - record: run:training_mfu_between_pauses:ratio
+        expr: |-
+          run:training_mfu:ratio / (1 - run:training_pause:ratio > 0) and run:training_ranks:live
+      - record: run:training_mfu_dropped:ratio
+        expr: |-
+          run:training_mfu_between_pauses:ratio < (1 - 0.15) * run:training_mfu_baseline:ratio
+          or (
+            run:training_mfu_between_pauses:ratio
+            and min_over_time(run:training_mfu_between_pauses:ratio[2m]) < (1 - 0.15 / 2) * run:training_mfu_baseline:ratio
+            or run:training_mfu_dropped:ratio and run:training_ranks:live unless run:training_mfu_between_pauses:ratio
+          ) and on (namespace, run) ALERTS{alertname="TrainingMFUDrop", alertstate="firing"}
+      - record: run:training_job:since
+        expr: |-
+          count_values by (namespace, run) ("since", run:training_finished:timestamp or 0 * run:training_ranks:live)
+          and on (namespace, run) run:training_ranks:live
+      - record: run:training_mfu_healthy:ratio
+        expr: |-
+          (
+            run:training_mfu_between_pauses:ratio unless run:training_mfu_dropped:ratio
+            and run:training_promised_flops:rate offset 5m
+            unless run:training_finished:timestamp > time() - 300
+          ) * on (namespace, run) group_left (since) run:training_job:since
+      - record: run:training_mfu_baseline:ratio
+        expr: |-
+          max by (namespace, run) (
+            quantile_over_time(0.5, run:training_mfu_healthy:ratio[2h])
+            and count_over_time(run:training_mfu_healthy:ratio[2h]) >= 5
+            and run:training_job:since
+          )
+      - record: run:training_cause:ratio
+        expr: |-
+          sum by (namespace, run, cause) (label_replace(run:training_peak:ratio{part!~"useful|eval|checkpoint"}, "cause", "$1", "part", "(.+)"))
+          / on (namespace, run) group_left () (1 - sum by (namespace, run) (run:training_phase:ratio{phase=~"eval|checkpoint"}) > 0 or 1 + 0 * run:training_mfu:ratio)
+          or label_replace(max by (namespace, run) (rank:training_lag:ratio), "cause", "straggler", "", "")
+          or label_replace(max by (namespace, run) (rank:training_gpu_throttled:ratio) or 0 * run:training_mfu:ratio, "cause", "throttling", "", "")
+      - record: run:training_cause_healthy:ratio
+        expr: |-
+          run:training_cause:ratio * on (namespace, run) group_left (since) (1 + 0 * run:training_mfu_healthy:ratio)
+      - record: run:training_cause:growth
+        expr: |-
+          run:training_cause:ratio - max by (namespace, run, cause) (
+            quantile_over_time(0.5, run:training_cause_healthy:ratio[2h])
+            and on (namespace, run, since) run:training_job:since
+          )
+          and on (namespace, run) run:training_mfu_between_pauses:ratio
       - record: run:training_drop_cause:score
         expr: |-
           topk by (namespace, run) (1,
-            label_replace(3 + max by (namespace, run, rank) (rank:training_gpu_throttled:ratio > 0.5), "cause", "throttling", "", "")
-            or label_replace(2 + (rank:training_lag:ratio > 0.15 / 2), "cause", "straggler", "", "")
-            or sum by (namespace, run, cause) (label_replace(
-              run:training_peak:ratio - quantile_over_time(0.5, run:training_peak_healthy:ratio[2h]),
-              "cause", "$1", "part", "(.+)"
-            ))
+            3 + max by (namespace, run, rank) (rank:training_gpu_throttled:ratio)
+            + on (namespace, run) group_left (cause) 0 * (run:training_cause:growth{cause="throttling"} > 0.5)
+            or 2 + rank:training_lag:ratio
+            + on (namespace, run) group_left (cause) 0 * (run:training_cause:growth{cause="straggler"} > 0.15 / 2)
+            or run:training_cause:growth{cause!~"throttling|straggler"} > 0
           )
+          or on (namespace, run) (run:training_drop_cause:score and on (namespace, run) run:training_mfu_dropped:ratio)
+      - record: run:training_step:seconds
+        expr: |-
+          sum by (namespace, run) (rank:training_wall_seconds:rate) / (run:training_steps:rate > 0)
+          or run:training_step:seconds and on (namespace, run) run:training_long_steps:rate
+      - record: run:training_tokens:per_second
+        expr: |-
+          run:training_tokens:rate * run:training_ranks:live / (sum by (namespace, run) (run:training_phase_seconds:rate) > 0)
+          or run:training_tokens:per_second and on (namespace, run) run:training_long_steps:rate
       - record: run:training_devices:sum
         expr: |-
           sum by (namespace, run) (training_devices{} and on (namespace, run, rank) rank:training_state:live)
@@ -202,6 +250,12 @@ groups:
         expr: |-
           label_replace(min by (namespace, run) (training_mfu_ratio{}), "of", "lowest", "", "")
           or label_replace(max by (namespace, run) (training_mfu_ratio{}), "of", "highest", "", "")
+      - record: run:training_gc_pause_seconds:rate
+        expr: |-
+          sum by (namespace, run) (rate(training_gc_pause_seconds_total{}[5m]))
+      - record: run:training_recompilations:rate
+        expr: |-
+          sum by (namespace, run) (rate(training_recompilations_total{}[5m]))
       - record: run:training_gpu_throttled:count
         expr: |-
           sum by (namespace, run, reason) (training_gpu_throttled{})
@@ -212,13 +266,13 @@ groups:
         expr: |-
           max by (namespace, run, process) (training_process_memory_bytes{})
       - alert: TrainingMFUDrop
-        expr: "run:training_mfu_between_pauses:ratio < (1 - 0.15) * run:training_mfu_baseline:ratio"
+        expr: "run:training_mfu_dropped:ratio"
         for: 7m
         labels:
           severity: warning
         annotations:
-          cause: "{{ with printf \"run:training_drop_cause:score{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Labels.cause }}{{ with .Labels.rank }} on rank {{ . }}{{ else }} across its ranks{{ end }}{{ end }}{{ end }}"
-          description: "MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} fell from {{ with printf \"run:training_mfu_baseline:ratio{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Value | humanizePercentage }}{{ end }}{{ end }} to {{ $value | humanizePercentage }}, evaluation and checkpoints apart. Likeliest cause: {{ with printf \"run:training_drop_cause:score{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Labels.cause }}{{ with .Labels.rank }} on rank {{ . }}{{ else }} across its ranks{{ end }}{{ end }}{{ end }}."
+          cause: "{{ with printf \"run:training_drop_cause:score{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Labels.cause }}{{ with .Labels.rank }} on rank {{ . }}{{ else }} across its ranks{{ end }}{{ end }}{{ else }}unknown{{ end }}"
+          description: "MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} fell from {{ with printf \"run:training_mfu_baseline:ratio{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Value | humanizePercentage }}{{ end }}{{ else }}unknown{{ end }} to {{ $value | humanizePercentage }}, evaluation and checkpoints apart. Likeliest cause: {{ with printf \"run:training_drop_cause:score{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Labels.cause }}{{ with .Labels.rank }} on rank {{ . }}{{ else }} across its ranks{{ end }}{{ end }}{{ else }}unknown{{ end }}."
           summary: "MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} fell to {{ $value | humanizePercentage }}"
           runbook_url: "docs/runbook.md#trainingmfudrop"
       - alert: TrainingStalled
@@ -252,13 +306,13 @@ groups:
           summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state generate"
           runbook_url: "docs/runbook.md#trainingstalled"
       - alert: TrainingStalled
-        expr: "rank:training_stalled:seconds{state=\"starting\"}"
+        expr: "rank:training_stalled:seconds{state=\"starting\"} or last_over_time(rank:training_stalled:seconds{state=\"starting\"}[8m]) and on (namespace, run, rank) rank:training_lost:code"
         for: 45m
         labels:
           severity: critical
           state: starting
         annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state starting with no step for over 45m.{{ if $value }} Its last step was {{ $value | humanizeDuration }} ago.{{ end }}"
+          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state starting, or restarting, with no step for over 45m.{{ if $value }} Its last step was {{ $value | humanizeDuration }} ago.{{ end }}"
           summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state starting"
           runbook_url: "docs/runbook.md#trainingstalled"
       - alert: TrainingStalled
@@ -312,9 +366,9 @@ groups:
         expr: "count by (namespace, run, reason) (training_mfu_unavailable{reason!=\"warming_up\", } == 1)"
         for: 10m
         labels:
-          severity: info
+          severity: warning
         annotations:
-          description: "MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is absent on {{ $value }} rank(s), such as rank {{ with printf \"training_mfu_unavailable{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Labels.rank }}{{ end }}{{ end }}, because of {{ $labels.reason }}. The job's log says what to set."
+          description: "MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is absent on {{ $value }} rank(s), such as rank {{ with printf \"training_mfu_unavailable{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Labels.rank }}{{ end }}{{ else }}unknown{{ end }}, because of {{ $labels.reason }}. The job's log says what to set."
           summary: "MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} cannot be worked out: {{ $labels.reason }}"
           runbook_url: "docs/runbook.md#trainingmfuunavailable"
       - alert: TrainingMFUImplausible

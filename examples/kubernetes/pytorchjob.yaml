@@ -24,6 +24,10 @@ spec:
               resources:
                 limits:
                   nvidia.com/gpu: 8
+              volumeMounts:
+                - {name: shm, mountPath: /dev/shm}
+          volumes:
+            - {name: shm, emptyDir: {medium: Memory}}
     Worker:
       replicas: 3
       restartPolicy: OnFailure

@@ -104,7 +104,8 @@ class Ledger:
             "steps": sum(self._step_counts),
             "step_counts": tuple(self._step_counts),
             "wall_seconds": sum(self._phase_seconds.values()),
-            "phase_seconds": dict(self._phase_seconds),
+            # They appear with the FLOP counters, or a rate of them would cover a step that a rate of those misses.
+            "phase_seconds": dict(self._phase_seconds) if any(self._step_counts) else {},
         }
         numbers["unavailable"] = None if "mfu" in numbers else self._reason or "warming_up"
         setup = self._setup or Setup()

@@ -5,7 +5,8 @@ prometheusRelease: kube-prometheus-stack
 podMonitor:
   enabled: true
   labels: {}
-  # The labels that a training pod needs, and the name of its container port.
+  # The labels that a training pod needs, and the name of its container port. Yours are added to this label,
+  # unless you also set it to null.
   podLabels:
     mfu-exporter: enabled
   port: mfu-metrics
@@ -29,7 +30,7 @@ rules:
   # PromQL matchers that limit the rules to some runs, such as namespace=~"team-.*".
   selector: ""
   interval: 30s
-  # Rates are taken over `window`, or over `longWindow` where no step ended within it.
+  # Rates are taken over `window`. Where steps are longer than that, a reading is kept for up to `longWindow`.
   window: 5m
   longWindow: 30m
   # At least two scrape intervals, and longer than `interval`.
@@ -92,7 +93,8 @@ alerts:
     forgetAfter: 1h
   mfuUnavailable:
     enabled: true
-    severity: info
+    # kube-prometheus-stack holds back alerts of severity info.
+    severity: warning
     for: 10m
   mfuImplausible:
     enabled: true

@@ -81,7 +81,8 @@ def test_phases_sum_to_wall_time_and_never_fall(moves):
         ended = now if phase == "end" else ended
         spent = ledger.numbers()["phase_seconds"]
         assert sum(spent.values()) == pytest.approx(ended, abs=1e-9)
-        assert all(spent[name] >= before[name] for name in PHASES)
+        assert all(spent[name] >= seconds for name, seconds in before.items())
+        assert set(spent) == (set(PHASES) if ledger.numbers()["steps"] else set())
         before = spent
 
 

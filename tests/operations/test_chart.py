@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
+from contrib.generate import rules as plain_rules
 from tests.support.cluster import cluster as start_cluster
 from tests.support.processes import background, eventually, free_port, program, prometheus, run
 from tests.support.shared import ROOT
@@ -29,7 +30,8 @@ def test_install_upgrade_and_uninstall(cluster, tmp_path):
     assert [json.loads(*board["data"].values())["uid"] for board in boards] == ["mfu-fleet", "mfu-run"]
 
     changes = "prometheusRelease=mine,alerts.mfuDrop.threshold=0.3,dashboards.enabled=false,podMonitor.namespaces={a}"
-    cluster.helm("upgrade", "mfu", CHART, "--set", changes)
+    warned = cluster.helm("upgrade", "mfu", CHART, "--set", changes, "--set", "alerts.straggler.for=5m").stdout
+    assert "WARNING: alerts.straggler.for" in warned and "WARNING" not in notes
     monitor, rules = cluster.objects(KINDS)
     assert monitor["spec"]["namespaceSelector"] == {"matchNames": ["a"]} and "(1 - 0.3)" in json.dumps(rules)
     (tmp_path / "rules.yaml").write_text(json.dumps(rules["spec"]))
@@ -49,11 +51,32 @@ def test_the_server_accepts_every_field(cluster):
 
 
 @pytest.mark.parametrize(
-    "wrong", ["alerts.mfuDrop.for=soon", "alerts.mfuDrop.threshold=20", "alerts.mfuDrpo.enabled=true"]
+    ("wrong", "named"),
+    [
+        ('alerts.mfuDrop.for="soon"', "mfuDrop"),
+        ("alerts.mfuDrop.threshold=20", "threshold"),
+        ("alerts.mfuDrpo.enabled=true", "mfuDrpo"),
+        ('rules.selector="namespace=team"', "selector"),
+        ('rules.selector="{namespace=\\"team\\"}"', "selector"),
+        ('rules.window="0s"', "window"),
+        ('rules.alertLabels={"example.org/team": "a"}', "example.org/team"),
+        ('podMonitor.port="21400"', "port"),
+        ('podMonitor.interval="1m30s"', "twice podMonitor.interval"),
+        ('rules.interval="2m"', "longer than rules.interval"),
+    ],
 )
-def test_a_wrong_value_is_refused(wrong):
-    refused = run(program("helm"), "template", CHART, "--set", wrong, check=False)
-    assert refused.returncode != 0 and "schema" in refused.stderr
+def test_a_wrong_value_is_refused(wrong, named):
+    refused = run(program("helm"), "template", CHART, "--set-json", wrong, check=False)
+    assert refused.returncode != 0 and named in refused.stderr
+
+
+def test_a_selector_of_several_matchers_makes_valid_rules(tmp_path):
+    program("helm")
+    selector = """namespace=~"team-.*|a\\"b", run != 'x, y}',"""
+    (tmp_path / "values.json").write_text(json.dumps({"rules": {"selector": selector}}))
+    (tmp_path / "rules.yaml").write_text(plain_rules("--values", tmp_path / "values.json"))
+    run(program("promtool"), "check", "rules", tmp_path / "rules.yaml")
+    assert selector in (tmp_path / "rules.yaml").read_text()
 
 
 def as_the_operator_would(monitor, kubeconfig):

@@ -48,6 +48,7 @@ def test_a_panel_passes_the_schema_of_its_type(panel):
         validate(target, "prometheus", "Dataquery")
     overrides = [each for override in panel["fieldConfig"].get("overrides", ()) for each in override["properties"]]
     assert {defaults["unit"], *(each["value"] for each in overrides if each["id"] == "unit")} <= units
+    assert panel["type"] != "table" or defaults["unit"] == "string", "any other unit would abbreviate a rank"
     assert panel["description"] and panel["datasource"]["uid"] == "${datasource}"
 
 

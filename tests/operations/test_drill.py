@@ -26,6 +26,7 @@ from tests.support.processes import (
 )
 
 SHORT = {
+    "podMonitor": {"interval": "500ms"},
     "rules": {"interval": "500ms", "window": "4s", "longWindow": "10s", "shortWindow": "2s"},
     "alerts": {
         "mfuDrop": {"for": "6s", "threshold": 0.3},

@@ -16,14 +16,14 @@ class Rank:
         self.labels = f'namespace="{namespace}",run="{run}",rank="{rank}"'
         self.gauges = {"training_world_size": world_size}
         self._contract_only = contract_only
-        self._now, self._scrapes, self._history, self._totals = 0.0, 0, defaultdict(dict), {}
+        self._now, self._scrapes, self._history, self.totals = 0.0, 0, defaultdict(dict), {}
 
     def stay(self, state, minutes):
         """With `state` None, the process is gone."""
         self._now += minutes * 60
         while self._scrapes * SCRAPE_SECONDS < self._now:
             shown = (
-                {"training_steps_total": 0, **self._totals, **self.gauges, f'training_state{{state="{state}"}}': 1}
+                {"training_steps_total": 0, **self.totals, **self.gauges, f'training_state{{state="{state}"}}': 1}
                 if state
                 else {}
             )
@@ -33,7 +33,7 @@ class Rank:
                 self._history[series][self._scrapes] = value
             self._scrapes += 1
         if state is None:
-            self._totals = {}
+            self.totals = {}
         return self
 
     def fail(self, cause, seconds_ago=0):
@@ -53,13 +53,14 @@ class Rank:
         spent |= {"data": seconds * data, "backward": seconds * (0.95 - data), "optimizer": seconds * 0.05}
         added = {f'training_phase_seconds_total{{phase="{phase}"}}': amount for phase, amount in spent.items()}
         added |= {"training_steps_total": 1, "training_step_duration_seconds_sum": sum(spent.values())}
+        added |= {"training_tokens_total": 1000 * seconds}
         added |= {"training_model_flops_total": mfu * PEAK * seconds}
         added |= {"training_promised_flops_total": PEAK * sum(spent.values())}
         if not self._contract_only:
             added |= {"training_padding_flops_total": padding * PEAK * seconds}
             added |= {"training_sync_wait_seconds_total": wait * seconds}
-        self._totals = {series: self._totals.get(series, 0) + amount for series, amount in added.items()}
-        self._totals["training_last_step_timestamp_seconds"] = self._now
+        self.totals = {series: self.totals.get(series, 0) + amount for series, amount in added.items()}
+        self.totals["training_last_step_timestamp_seconds"] = self._now
         return self
 
     def train(self, minutes, seconds=5, **step):
@@ -75,3 +76,13 @@ class Rank:
                 for at in range(max(points) + 2)
             ]
             yield {"series": f"{name}{{{self.labels},{own}}}", "values": " ".join(values)}
+
+
+def pair(**options):
+    return [Rank(rank, 2, **options) for rank in range(2)]
+
+
+def shrinks():
+    ranks = [rank.train(30).stay(None, 2) for rank in pair()]
+    ranks[0].gauges["training_world_size"] = 1
+    return [ranks[0].train(40), ranks[1]]

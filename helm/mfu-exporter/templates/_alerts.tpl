@@ -22,13 +22,13 @@
 {{- $share := `<< $value | humanizePercentage >>` }}
 {{- /* %q keeps a run's name text inside the query. */}}
 {{- $lookUp := `<< with printf "SERIES{namespace=%q,run=%q}" $labels.namespace $labels.run | query >><< with first . >>` }}
-{{- $end := `<< end >><< end >>` }}
+{{- $end := `<< end >><< else >>unknown<< end >>` }}
 {{- $cause := print (replace "SERIES" "run:training_drop_cause:score" $lookUp) `<< .Labels.cause >><< with .Labels.rank >> on rank << . >><< else >> across its ranks<< end >>` $end }}
 {{- $baseline := print (replace "SERIES" "run:training_mfu_baseline:ratio" $lookUp) `<< .Value | humanizePercentage >>` $end }}
 {{- $someRank := print (replace "SERIES" "training_mfu_unavailable" $lookUp) `<< .Labels.rank >>` $end }}
 
 {{- include "mfu.alert" (dict "root" . "values" $alerts.mfuDrop "name" "TrainingMFUDrop"
-  "expr" (printf `run:training_mfu_between_pauses:ratio < (1 - %v) * run:training_mfu_baseline:ratio` $alerts.mfuDrop.threshold)
+  "expr" "run:training_mfu_dropped:ratio"
   "summary" (print "MFU of " $run " fell to " $share)
   "description" (print "MFU of " $run " fell from " $baseline " to " $share ", evaluation and checkpoints apart. Likeliest cause: " $cause ".")
   "cause" $cause) }}
@@ -45,10 +45,14 @@
 {{- $waiting := printf `training_sync_waiting{%s}` $only }}
 {{- $stalled = printf `%s unless on (namespace, run) rank:training_state:live{state!="training"} unless on (namespace, run, rank) (%s == 1 and on (namespace, run) (rank:training_stalled:seconds unless on (namespace, run, rank) %s == 1))` $stalled $waiting $waiting }}
 {{- end }}
+{{- /* In a crash loop, each start is too short to stall and each gap too short to be lost. So the gaps count here. */}}
+{{- if eq $state "starting" }}
+{{- $stalled = printf `%s or last_over_time(%s[%s]) and on (namespace, run, rank) rank:training_lost:code` $stalled $stalled $alerts.rankLost.for }}
+{{- end }}
 {{- include "mfu.alert" (dict "root" $ "values" $alerts.stalled "name" "TrainingStalled" "for" $limit "expr" $stalled
   "labels" (dict "state" $state)
   "summary" (print $rank " has stalled in state " $state)
-  "description" (print $rank " has been in state " $state " with no step for over " $limit ".<< if $value >> Its last step was << $value | humanizeDuration >> ago.<< end >>")) }}
+  "description" (print $rank " has been in state " $state (eq $state "starting" | ternary ", or restarting," "") " with no step for over " $limit ".<< if $value >> Its last step was << $value | humanizeDuration >> ago.<< end >>")) }}
 {{- end }}
 
 {{- include "mfu.alert" (dict "root" . "values" $alerts.straggler "name" "TrainingStraggler"

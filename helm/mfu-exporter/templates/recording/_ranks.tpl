@@ -1,0 +1,32 @@
+{{/* What sets one rank apart from the others. */}}
+{{- define "mfu.recording.ranks" }}
+- record: rank:training_wall_seconds:rate
+  expr: |-
+    sum by {{ .rank }} (rate(training_step_duration_seconds_sum{ {{- .only -}} }[{{ .window }}])) > 0
+- record: rank:training_pause_seconds:rate
+  expr: |-
+    sum by {{ .rank }} (rate(training_phase_seconds_total{phase=~"eval|checkpoint", {{ .only }}}[{{ .window }}]))
+- record: rank:training_data_wait:ratio
+  expr: |-
+    sum by {{ .rank }} (rate(training_phase_seconds_total{phase="data", {{ .only }}}[{{ .window }}]))
+    / (rank:training_wall_seconds:rate - rank:training_pause_seconds:rate > 0)
+    {{ include "mfu.held" "rank:training_data_wait:ratio" }}
+{{- /* A rank that evaluates or saves for the others is not slow, so that time counts as if it had waited. */}}
+- record: rank:training_slack:ratio
+  expr: |-
+    (
+      sum by {{ .rank }} (rate(training_sync_wait_seconds_total{ {{- .only -}} }[{{ .window }}]))
+      + rank:training_pause_seconds:rate
+    ) / rank:training_wall_seconds:rate
+    {{ include "mfu.held" "rank:training_slack:ratio" }}
+{{- /* Against the half of the ranks that wait most, so that a slow node of two stands out as one slow rank does. */}}
+- record: rank:training_lag:ratio
+  expr: |-
+    avg by {{ .run }} (rank:training_slack:ratio >= on {{ .run }} group_left () quantile by {{ .run }} (0.5, rank:training_slack:ratio))
+    - on {{ .run }} group_right () rank:training_slack:ratio
+- record: rank:training_gpu_throttled:ratio
+  expr: |-
+    max by (namespace, run, rank, gpu_uuid, reason) (
+      avg_over_time(training_gpu_throttled{reason=~"{{ join "|" .alerts.gpuThrottled.reasons }}", {{ .only }}}[{{ .window }}]) > 0
+    )
+{{- end }}

@@ -1,0 +1,112 @@
+"""Ranks that stall or are lost, and which of them are named."""
+
+import pytest
+
+from tests.support.expectations import equals, firing, silent_until
+from tests.support.histories import Rank, pair, shrinks
+
+
+def test_a_hang_fires_within_15_minutes(check):
+    check([Rank(contract_only=True).train(30).stay("training", 20)], silent_until(38), firing(44, ("Stalled", 0)))
+
+
+@pytest.mark.parametrize(("waiting", "blamed"), [((1, 0), [1]), ((1, 1), [0, 1])])
+def test_a_hang_is_blamed_on_the_rank_that_is_not_waiting(check, waiting, blamed):
+    ranks = [rank.train(10) for rank in pair()]
+    for rank, waits in zip(ranks, waiting, strict=True):
+        rank.gauges["training_sync_waiting"] = waits
+        rank.stay("training", 20)
+    check(ranks, firing(25, *(("Stalled", rank) for rank in blamed)))
+
+
+@pytest.mark.parametrize(("state", "limit"), [("checkpoint", 45), ("eval", 60), ("generate", 30), ("starting", 45)])
+def test_each_state_has_its_own_limit(check, state, limit):
+    rank = Rank().train(0 if state == "starting" else 10).stay(state, 100)
+    check([rank], silent_until(limit - 1), firing(limit + 14, ("Stalled", 0)))
+
+
+def test_a_crash_loop_stalls_though_no_start_or_gap_is_long(check):
+    rank = Rank().train(10)
+    for _ in range(10):
+        rank.fail("OSError").stay(None, 5).stay("starting", 2)
+    check([rank], silent_until(55), firing(65, ("Stalled", 0)), firing(70, ("Stalled", 0)))
+
+
+@pytest.mark.parametrize("seen_failing", [True, False])
+def test_a_lost_rank(check, seen_failing):
+    ranks = [rank.train(20) for rank in pair(contract_only=True)]
+    ranks[0].train(20)
+    ranks[1].stay("failed", 0.25 * seen_failing).stay(None, 20)
+    check(ranks, firing(32, ("RankLost", 1)))
+
+
+def lost(minute, said):
+    """TrainingRankLost for exactly these ranks, with these causes."""
+    alerts = []
+    for rank, why in said.items():
+        how = "vanished without finishing" if why == "vanished" else f"failed ({why})"
+        annotations = {
+            "summary": f"Rank {rank} of team/sft is lost",
+            "description": f"Rank {rank} of team/sft {how}, and has not come back in 8m.",
+            "cause": why,
+            "runbook_url": "docs/runbook.md#trainingranklost",
+        }
+        labels = {"namespace": "team", "run": "sft", "rank": str(rank), "severity": "critical"}
+        alerts.append({"exp_labels": labels, "exp_annotations": annotations})
+    return {"alertname": "TrainingRankLost", "eval_time": f"{minute}m", "exp_alerts": alerts}
+
+
+def vanishes(after=0):
+    return lambda rank: rank.stay("training", after)
+
+
+def fails(why, after=0, seconds_ago=0):
+    return lambda rank: rank.stay("training", after).fail(why, seconds_ago)
+
+
+# How each of three ranks ends, and which of them are named.
+ENDINGS = {
+    "torchrun reports a kill": ([fails("torchrun"), fails("SIGKILL", 0, 3), fails("torchrun")], {1: "SIGKILL"}),
+    "one raises, and its siblings outlast it by a scrape": (
+        [vanishes(0.25), vanishes(0.25), fails("OutOfMemoryError", 0, 0.1)],
+        {2: "OutOfMemoryError"},
+    ),
+    "a node dies, and the others time out": ([fails("SIGABRT", 10), vanishes(), vanishes(10)], {1: "vanished"}),
+    "one may have gone before the first error": (
+        [fails("ValueError"), vanishes(), fails("SIGABRT", 1)],
+        {0: "ValueError", 1: "vanished"},
+    ),
+    "all raise at once": ([fails("ValueError", 0, n / 3) for n in range(3)], dict.fromkeys(range(3), "ValueError")),
+    "all are killed, and scraped in turn": ([vanishes(n / 4) for n in range(3)], dict.fromkeys(range(3), "vanished")),
+}
+
+
+@pytest.mark.parametrize("story", ENDINGS)
+def test_the_first_rank_to_go_is_named_until_the_run_is_forgotten(check, story):
+    endings, named = ENDINGS[story]
+    ranks = [end(Rank(rank, 3).train(10)) for rank, end in enumerate(endings)]
+    ever = 'count by (rank) (max_over_time(ALERTS{alertname="TrainingRankLost", alertstate="firing"}[2h]))'
+    only_those = equals(100, ever, {f'{{rank="{rank}"}}': 1 for rank in named})
+    check(ranks, silent_until(17), lost(20, named), lost(68, named), lost(85, {}), only_those)
+
+
+def test_the_others_are_named_if_only_the_first_comes_back(check):
+    ranks = [rank.train(10) for rank in pair()]
+    ranks[0].fail("torchrun")
+    ranks[1].fail("SIGKILL", 3).stay(None, 2).stay("starting", 30)
+    check(ranks, lost(25, {0: "torchrun"}))
+
+
+def test_a_rank_that_a_restart_left_out_is_not_blamed_for_a_later_failure(check):
+    ranks = shrinks()
+    ranks[0].fail("ValueError")
+    check(ranks, lost(85, {0: "ValueError"}))
+
+
+def test_a_job_that_fails_between_two_evaluations(check):
+    check([Rank().stay(None, 0.25).fail("ImportError")], lost(10, {0: "ImportError"}))
+
+
+def test_a_crash_after_an_earlier_clean_finish(check):
+    rank = Rank().train(10).stay("finished", 0.25).stay(None, 1).train(10).stay(None, 20)
+    check([rank], firing(35, ("RankLost", 0)))
