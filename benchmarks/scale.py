@@ -52,7 +52,7 @@ def rank_now(base, rank, run_size, began):
         sync_waiting=False,
         last_step_timestamp=time.time(),
         gpus={uuid: dict.fromkeys([*_READINGS, "tensor_active_ratio"], 0.5 + rank % 10)},
-        gpu_throttling={uuid: dict.fromkeys(THROTTLE_BITS, 0)},
+        gpu_throttling={uuid: dict.fromkeys(THROTTLE_BITS, 0) | {"power_cap": 1}},
     )
 
 
@@ -91,12 +91,16 @@ def add_history(server, folder, until):
 
 
 def evaluations(server, count):
-    """The group's last evaluation, at intervals."""
+    """The groups' last evaluations, at intervals."""
     for _ in range(count):
         time.sleep(RULE_SECONDS)
-        (group,) = server.api("rules")["groups"]
-        assert {rule["health"] for rule in group["rules"]} == {"ok"}
-        yield group
+        groups = server.api("rules")["groups"]
+        assert {rule["health"] for group in groups for rule in group["rules"]} == {"ok"}
+        yield groups
+
+
+def total_seconds(groups):
+    return sum(group["evaluationTime"] for group in groups)
 
 
 def query_seconds(server):
@@ -124,20 +128,21 @@ def main(runs):
         time.sleep(FILL_SECONDS)
         add_history(server, Path(folder), began)
         time.sleep(RULE_SECONDS)
-        groups = list(evaluations(server, EVALUATIONS))
+        rounds = list(evaluations(server, EVALUATIONS))
         ranks = server.value("sum(run:training_ranks:live)")
         series = server.value('max(count by (run, rank) ({__name__=~"training_.*"}))')
         recorded = server.value(f"count({RECORDED})") / ranks
         timings = sorted(query_seconds(server))
         nodes.shutdown()
         nodes.server_close()
-        after_loss = max(group["evaluationTime"] for group in evaluations(server, 3))
+        after_loss = max(map(total_seconds, evaluations(server, 3)))
         lost = server.value('count(ALERTS{alertname="TrainingRankLost"})')
 
-    seconds = [group["evaluationTime"] for group in groups]
+    seconds = list(map(total_seconds, rounds))
     print(f"{ranks:.0f} ranks in {runs} run(s): {series:.0f} series a rank, and {recorded:.1f} recorded ones")
-    print(f"rule evaluation: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s")
-    by_rule = zip(*(group["rules"] for group in groups), strict=True)
+    print(f"evaluation of both groups: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s")
+    print(f"of which the alerts' group: median {statistics.median(total_seconds(each[:1]) for each in rounds):.2f} s")
+    by_rule = zip(*([rule for group in groups for rule in group["rules"]] for groups in rounds), strict=True)
     costs = [(statistics.median(each["evaluationTime"] for each in rule), rule[0]["name"]) for rule in by_rule]
     print("costliest rules:", ", ".join(f"{name} {cost:.2f} s" for cost, name in sorted(costs, reverse=True)[:5]))
     print(f"slowest of {len(timings)} dashboard queries: {timings[-1][0]:.3f} s ({timings[-1][1]})")

@@ -18,7 +18,12 @@ def recorded(name):
 
 
 def spread(title, description, unit, name):
-    return graph(title, f"{description} Lowest and highest of the ranks.", unit, {"{{of}}": recorded(f"{name}:spread")})
+    return graph(
+        title,
+        f"{description} The legend says which of the ranks' values is shown.",
+        unit,
+        {"{{of}}": recorded(f"{name}:spread")},
+    )
 
 
 def worst(title, description, heading, series):

@@ -3,41 +3,41 @@ groups:
   - name: mfu-exporter
     interval: 30s
     rules:
-      - record: rank:training_state:live
-        expr: |-
-          max by (namespace, run, rank, state) (training_state{state!~"finished|failed", } == 1)
       - record: run:training_state:ranks
         expr: |-
           count by (namespace, run, state) (training_state{} == 1)
       - record: run:training_ranks:live
         expr: |-
-          count by (namespace, run) (rank:training_state:live)
+          sum by (namespace, run) (run:training_state:ranks{state!~"finished|failed"})
       - record: run:training_world_size:max
         expr: |-
-          max by (namespace, run) (training_world_size{} and on (namespace, run, rank) rank:training_state:live)
+          max by (namespace, run) (training_world_size{}) and run:training_ranks:live
       - record: rank:training_finished:recently
         expr: |-
           max by (namespace, run, rank) (max_over_time(training_state{state="finished", }[2m]) == 1)
-      - record: rank:training_fate:code
+      - record: rank:training_failed:recently
         expr: |-
-          0 * max by (namespace, run, rank) (rank:training_state:live)
-          or 2 * max by (namespace, run, rank) (max_over_time(training_state{state="failed", }[2m]) == 1)
-          or rank:training_finished:recently
-      - record: run:training_fates:count
+          max by (namespace, run, rank) (max_over_time(training_state{state="failed", }[2m]) == 1)
+      - record: run:training_ranks:seen
         expr: |-
-          count by (namespace, run) (rank:training_fate:code)
+          run:training_ranks:live or count by (namespace, run) (rank:training_finished:recently or rank:training_failed:recently)
       - record: run:training_finished:timestamp
         expr: |-
           time() + 0 * (count by (namespace, run) (rank:training_finished:recently) >= min_over_time(run:training_world_size:max[2m]))
-          or run:training_finished:timestamp and last_over_time(run:training_fates:count[2h])
+          or run:training_finished:timestamp and last_over_time(run:training_ranks:seen[2h])
       - record: rank:training_lost:code
         expr: |-
           (
-            rank:training_fate:code == 2
-            or (rank:training_lost:code or last_over_time(rank:training_fate:code[5m]) == 0) unless rank:training_fate:code
+            2 * rank:training_failed:recently
+            or (rank:training_lost:code or 0 * max by (namespace, run, rank) (rank:training_state:live))
+            unless rank:training_finished:recently
           )
           unless on (namespace, run) run:training_ranks:live >= run:training_world_size:max
-          and on (namespace, run) last_over_time(run:training_fates:count[1h])
+          unless on (namespace, run, rank) training_state{state!~"finished|failed", } == 1
+          and on (namespace, run) last_over_time(run:training_ranks:seen[1h])
+      - record: rank:training_state:live
+        expr: |-
+          max by (namespace, run, rank, state) (training_state{state!~"finished|failed", } == 1)
       - record: rank:training_lost:timestamp
         expr: |-
           (max by (namespace, run, rank) (last_over_time(training_alive_timestamp_seconds{}[2m])) or rank:training_lost:timestamp)
@@ -59,6 +59,9 @@ groups:
           0 * rank:training_stalled:state
           + on (namespace, run, rank) group_left () (time() - max by (namespace, run, rank) (training_last_step_timestamp_seconds{}))
           or 0 * rank:training_stalled:state
+      - record: rank:training_stalled:waiting
+        expr: |-
+          rank:training_stalled:state and on (namespace, run, rank) training_sync_waiting{} == 1
       - record: run:training_model_flops:rate
         expr: |-
           sum by (namespace, run) (rate(training_model_flops_total{}[5m]))
@@ -95,6 +98,14 @@ groups:
         expr: |-
           run:training_model_flops:rate / (run:training_promised_flops:rate > 0)
           or run:training_mfu:ratio and on (namespace, run) run:training_long_steps:rate
+      - record: run:training_step:seconds
+        expr: |-
+          sum by (namespace, run) (rate(training_step_duration_seconds_sum{}[5m])) / (run:training_steps:rate > 0)
+          or run:training_step:seconds and on (namespace, run) run:training_long_steps:rate
+      - record: run:training_tokens:per_second
+        expr: |-
+          run:training_tokens:rate * run:training_ranks:live / (sum by (namespace, run) (run:training_phase_seconds:rate) > 0)
+          or run:training_tokens:per_second and on (namespace, run) run:training_long_steps:rate
       - record: run:training_peak_named:ratio
         expr: |-
           label_replace(run:training_mfu:ratio, "part", "useful", "", "")
@@ -130,11 +141,16 @@ groups:
         expr: |-
           avg by (namespace, run) (rank:training_slack:ratio >= on (namespace, run) group_left () quantile by (namespace, run) (0.5, rank:training_slack:ratio))
           - on (namespace, run) group_right () rank:training_slack:ratio
+      - record: rank:training_lag:highest
+        expr: |-
+          topk by (namespace, run) (1, rank:training_lag:ratio)
+      - record: rank:training_gpu_throttled:now
+        expr: |-
+          max by (namespace, run, rank, gpu_uuid, reason) (training_gpu_throttled{} == 1)
       - record: rank:training_gpu_throttled:ratio
         expr: |-
-          max by (namespace, run, rank, gpu_uuid, reason) (
-            avg_over_time(training_gpu_throttled{reason=~"thermal|hardware|power_brake", }[5m]) > 0
-          )
+          count_over_time(rank:training_gpu_throttled:now{reason=~"thermal|hardware|power_brake"}[5m])
+          / on (namespace, run) group_left () count_over_time(run:training_ranks:live[5m])
       - record: run:training_lone_pause:ratio
         expr: |-
           clamp_min(max by (namespace, run) (rank:training_pause_seconds:rate / rank:training_wall_seconds:rate) - sum by (namespace, run) (run:training_phase:ratio{phase=~"eval|checkpoint"}), 0)
@@ -177,7 +193,7 @@ groups:
         expr: |-
           sum by (namespace, run, cause) (label_replace(run:training_peak:ratio{part!~"useful|eval|checkpoint"}, "cause", "$1", "part", "(.+)"))
           / on (namespace, run) group_left () (1 - sum by (namespace, run) (run:training_phase:ratio{phase=~"eval|checkpoint"}) > 0 or 1 + 0 * run:training_mfu:ratio)
-          or label_replace(max by (namespace, run) (rank:training_lag:ratio), "cause", "straggler", "", "")
+          or label_replace(max by (namespace, run) (rank:training_lag:highest), "cause", "straggler", "", "")
           or label_replace(max by (namespace, run) (rank:training_gpu_throttled:ratio) or 0 * run:training_mfu:ratio, "cause", "throttling", "", "")
       - record: run:training_cause_healthy:ratio
         expr: |-
@@ -194,77 +210,11 @@ groups:
           topk by (namespace, run) (1,
             3 + max by (namespace, run, rank) (rank:training_gpu_throttled:ratio)
             + on (namespace, run) group_left (cause) 0 * (run:training_cause:growth{cause="throttling"} > 0.5)
-            or 2 + rank:training_lag:ratio
+            or 2 + rank:training_lag:highest
             + on (namespace, run) group_left (cause) 0 * (run:training_cause:growth{cause="straggler"} > 0.15 / 2)
             or run:training_cause:growth{cause!~"throttling|straggler"} > 0
           )
           or on (namespace, run) (run:training_drop_cause:score and on (namespace, run) run:training_mfu_dropped:ratio)
-      - record: run:training_step:seconds
-        expr: |-
-          sum by (namespace, run) (rank:training_wall_seconds:rate) / (run:training_steps:rate > 0)
-          or run:training_step:seconds and on (namespace, run) run:training_long_steps:rate
-      - record: run:training_tokens:per_second
-        expr: |-
-          run:training_tokens:rate * run:training_ranks:live / (sum by (namespace, run) (run:training_phase_seconds:rate) > 0)
-          or run:training_tokens:per_second and on (namespace, run) run:training_long_steps:rate
-      - record: run:training_devices:sum
-        expr: |-
-          sum by (namespace, run) (training_devices{} and on (namespace, run, rank) rank:training_state:live)
-      - record: run:training_devices:unused
-        expr: |-
-          run:training_devices:sum * (1 - clamp_max(run:training_mfu:ratio, 1))
-          or run:training_devices:sum and run:training_promised_flops:rate == 0
-      - record: run:training_data_wait:spread
-        expr: |-
-          label_replace(min by (namespace, run) (rank:training_data_wait:ratio), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (rank:training_data_wait:ratio), "of", "highest", "", "")
-      - record: run:training_gpu_clock_hertz:spread
-        expr: |-
-          label_replace(min by (namespace, run) (training_gpu_clock_hertz{}), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (training_gpu_clock_hertz{}), "of", "highest", "", "")
-      - record: run:training_gpu_memory_used_bytes:spread
-        expr: |-
-          label_replace(min by (namespace, run) (training_gpu_memory_used_bytes{}), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (training_gpu_memory_used_bytes{}), "of", "highest", "", "")
-      - record: run:training_gpu_power_watts:spread
-        expr: |-
-          label_replace(min by (namespace, run) (training_gpu_power_watts{}), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (training_gpu_power_watts{}), "of", "highest", "", "")
-      - record: run:training_gpu_temperature_celsius:spread
-        expr: |-
-          label_replace(min by (namespace, run) (training_gpu_temperature_celsius{}), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (training_gpu_temperature_celsius{}), "of", "highest", "", "")
-      - record: run:training_gpu_tensor_active_ratio:spread
-        expr: |-
-          label_replace(min by (namespace, run) (training_gpu_tensor_active_ratio{}), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (training_gpu_tensor_active_ratio{}), "of", "highest", "", "")
-      - record: run:training_lag:spread
-        expr: |-
-          label_replace(min by (namespace, run) (rank:training_lag:ratio), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (rank:training_lag:ratio), "of", "highest", "", "")
-      - record: run:training_loss:spread
-        expr: |-
-          label_replace(min by (namespace, run) (training_loss{}), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (training_loss{}), "of", "highest", "", "")
-      - record: run:training_mfu_ratio:spread
-        expr: |-
-          label_replace(min by (namespace, run) (training_mfu_ratio{}), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (training_mfu_ratio{}), "of", "highest", "", "")
-      - record: run:training_gc_pause_seconds:rate
-        expr: |-
-          sum by (namespace, run) (rate(training_gc_pause_seconds_total{}[5m]))
-      - record: run:training_recompilations:rate
-        expr: |-
-          sum by (namespace, run) (rate(training_recompilations_total{}[5m]))
-      - record: run:training_gpu_throttled:count
-        expr: |-
-          sum by (namespace, run, reason) (training_gpu_throttled{})
-      - record: run:training_process_cpu_seconds:mean_rate
-        expr: |-
-          avg by (namespace, run, process) (rate(training_process_cpu_seconds_total{}[5m]))
-      - record: run:training_process_memory_bytes:max
-        expr: |-
-          max by (namespace, run, process) (training_process_memory_bytes{})
       - alert: TrainingMFUDrop
         expr: "run:training_mfu_dropped:ratio"
         for: 7m
@@ -316,7 +266,7 @@ groups:
           summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state starting"
           runbook_url: "docs/runbook.md#trainingstalled"
       - alert: TrainingStalled
-        expr: "rank:training_stalled:seconds{state=\"training\"} unless on (namespace, run) rank:training_state:live{state!=\"training\"} unless on (namespace, run, rank) (training_sync_waiting{} == 1 and on (namespace, run) (rank:training_stalled:seconds unless on (namespace, run, rank) training_sync_waiting{} == 1))"
+        expr: "rank:training_stalled:seconds{state=\"training\"} unless on (namespace, run) rank:training_state:live{state!=\"training\"} unless (rank:training_stalled:waiting and on (namespace, run) (rank:training_stalled:state unless rank:training_stalled:waiting))"
         for: 10m
         labels:
           severity: critical
@@ -380,3 +330,60 @@ groups:
           description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} reports an MFU of {{ $value | humanizePercentage }}. Its peak, its FLOP count or its parallel layout is wrong."
           summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} reports an impossible MFU"
           runbook_url: "docs/runbook.md#trainingmfuimplausible"
+  - name: mfu-exporter-dashboards
+    interval: 30s
+    rules:
+      - record: run:training_devices:sum
+        expr: |-
+          sum by (namespace, run) (training_devices{})
+      - record: run:training_devices:unused
+        expr: |-
+          run:training_devices:sum * (1 - clamp_max(run:training_mfu:ratio, 1))
+          or run:training_devices:sum and run:training_promised_flops:rate == 0
+      - record: run:training_gpu_clock_hertz:spread
+        expr: |-
+          label_replace(min by (namespace, run) (training_gpu_clock_hertz{}), "of", "lowest", "", "")
+          or label_replace(max by (namespace, run) (training_gpu_clock_hertz{}), "of", "highest", "", "")
+      - record: run:training_gpu_memory_used_bytes:spread
+        expr: |-
+          label_replace(max by (namespace, run) (training_gpu_memory_used_bytes{}), "of", "highest", "", "")
+      - record: run:training_gpu_power_watts:spread
+        expr: |-
+          label_replace(min by (namespace, run) (training_gpu_power_watts{}), "of", "lowest", "", "")
+          or label_replace(max by (namespace, run) (training_gpu_power_watts{}), "of", "highest", "", "")
+      - record: run:training_gpu_temperature_celsius:spread
+        expr: |-
+          label_replace(max by (namespace, run) (training_gpu_temperature_celsius{}), "of", "highest", "", "")
+      - record: run:training_gpu_tensor_active_ratio:spread
+        expr: |-
+          label_replace(avg by (namespace, run) (training_gpu_tensor_active_ratio{}), "of", "mean", "", "")
+      - record: run:training_loss:spread
+        expr: |-
+          label_replace(avg by (namespace, run) (training_loss{}), "of", "mean", "", "")
+      - record: run:training_mfu_ratio:spread
+        expr: |-
+          label_replace(min by (namespace, run) (training_mfu_ratio{}), "of", "lowest", "", "")
+          or label_replace(max by (namespace, run) (training_mfu_ratio{}), "of", "highest", "", "")
+      - record: run:training_data_wait:spread
+        expr: |-
+          label_replace(min by (namespace, run) (rank:training_data_wait:ratio), "of", "lowest", "", "")
+          or label_replace(max by (namespace, run) (rank:training_data_wait:ratio), "of", "highest", "", "")
+      - record: run:training_lag:spread
+        expr: |-
+          label_replace(max by (namespace, run) (rank:training_lag:highest), "of", "highest", "", "")
+      - record: run:training_gc_pause_seconds:rate
+        expr: |-
+          sum by (namespace, run) (rate(training_gc_pause_seconds_total{}[5m]))
+      - record: run:training_recompilations:rate
+        expr: |-
+          sum by (namespace, run) (rate(training_recompilations_total{}[5m]))
+      - record: run:training_gpu_throttled:count
+        expr: |-
+          sum by (namespace, run, reason) (rank:training_gpu_throttled:now)
+          or on (namespace, run) label_replace(0 * max by (namespace, run) (run:training_gpu_clock_hertz:spread), "reason", "any", "", "")
+      - record: run:training_process_cpu_seconds:mean_rate
+        expr: |-
+          avg by (namespace, run, process) (rate(training_process_cpu_seconds_total{}[5m]))
+      - record: run:training_process_memory_bytes:max
+        expr: |-
+          max by (namespace, run, process) (training_process_memory_bytes{})

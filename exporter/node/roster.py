@@ -24,7 +24,7 @@ def departed(snapshot: Snapshot) -> Snapshot:
     """Its totals and its fate, without its gauges. A rank that left without saying that it finished has failed."""
     if snapshot.state not in ENDED:
         snapshot = replace(snapshot, state="failed", failure="killed", failure_timestamp=time.time() - NOTICE_SECONDS)
-    return replace(snapshot, **_LIVE_ONLY, unavailable=None, peak_flops_per_second=None)
+    return replace(snapshot, **_LIVE_ONLY, unavailable=None, peak_flops_per_second=None, devices=None)
 
 
 @dataclass

@@ -53,7 +53,8 @@ def test_a_panel_passes_the_schema_of_its_type(panel):
 
 
 def test_rules_and_dashboards_read_only_series_that_exist():
-    (group,) = yaml.safe_load((ROOT / "contrib/prometheus/rules.yaml").read_text())["groups"]
-    known = {metric.name for metric in METRICS} | {rule.get("record") for rule in group["rules"]}
-    text = " ".join([*(rule["expr"] for rule in group["rules"]), *(query for _, query, _ in queries("x", 60))])
+    groups = yaml.safe_load((ROOT / "contrib/prometheus/rules.yaml").read_text())["groups"]
+    rules = [rule for group in groups for rule in group["rules"]]
+    known = {metric.name for metric in METRICS} | {rule.get("record") for rule in rules}
+    text = " ".join([*(rule["expr"] for rule in rules), *(query for _, query, _ in queries("x", 60))])
     assert set(re.findall(r"[\w:]*training_[\w:]+", text)) - known == {"training_step_duration_seconds_sum"}

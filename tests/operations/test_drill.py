@@ -179,7 +179,5 @@ def test_a_healthy_run_and_its_finish_raise_nothing(drill, run, layout):
         drill.inject("finish")
         assert process.wait(60) == 0
     time.sleep(12)  # twice as long as a lost rank takes to fire
-    assert (
-        drill.alerts() == {}
-        and drill.server.value(f'min(last_over_time(rank:training_fate:code{{run="{run}"}}[1m]))') == 1
-    )
+    finished = drill.server.value(f'count(last_over_time(rank:training_finished:recently{{run="{run}"}}[1m]))')
+    assert drill.alerts() == {} and finished == (1 if layout == "single" else 2)

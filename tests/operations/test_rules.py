@@ -17,7 +17,7 @@ def test_generated_files_are_current():
 
 def test_every_alert_has_a_runbook_section():
     program("helm")
-    (group,) = yaml.safe_load(rules("--set", "alerts.mfuLow.enabled=true"))["groups"]
+    group, _ = yaml.safe_load(rules("--set", "alerts.mfuLow.enabled=true"))["groups"]
     names = {rule["alert"] for rule in group["rules"] if "alert" in rule}
     assert len(names) == 9 and all(f"\n## {name}\n" in (ROOT / "docs/runbook.md").read_text() for name in names)
 

@@ -42,8 +42,7 @@
 {{- $stalled := printf `rank:training_stalled:seconds{state="%s"}` $state }}
 {{- /* Ranks wait while one of them saves or evaluates. In a hang, those that wait are not the ones at fault. */}}
 {{- if eq $state "training" }}
-{{- $waiting := printf `training_sync_waiting{%s}` $only }}
-{{- $stalled = printf `%s unless on (namespace, run) rank:training_state:live{state!="training"} unless on (namespace, run, rank) (%s == 1 and on (namespace, run) (rank:training_stalled:seconds unless on (namespace, run, rank) %s == 1))` $stalled $waiting $waiting }}
+{{- $stalled = print $stalled ` unless on (namespace, run) rank:training_state:live{state!="training"} unless (rank:training_stalled:waiting and on (namespace, run) (rank:training_stalled:state unless rank:training_stalled:waiting))` }}
 {{- end }}
 {{- /* In a crash loop, each start is too short to stall and each gap too short to be lost. So the gaps count here. */}}
 {{- if eq $state "starting" }}

@@ -50,7 +50,7 @@
   expr: |-
     sum by (namespace, run, cause) (label_replace(run:training_peak:ratio{part!~"useful|eval|checkpoint"}, "cause", "$1", "part", "(.+)"))
     / on {{ .run }} group_left () (1 - {{ $pauses }} > 0 or 1 + 0 * run:training_mfu:ratio)
-    or label_replace(max by {{ .run }} (rank:training_lag:ratio), "cause", "straggler", "", "")
+    or label_replace(max by {{ .run }} (rank:training_lag:highest), "cause", "straggler", "", "")
     or label_replace(max by {{ .run }} (rank:training_gpu_throttled:ratio) or 0 * run:training_mfu:ratio, "cause", "throttling", "", "")
 - record: run:training_cause_healthy:ratio
   expr: |-
@@ -68,7 +68,7 @@
     topk by {{ .run }} (1,
       3 + max by {{ .rank }} (rank:training_gpu_throttled:ratio)
       + on {{ .run }} group_left (cause) 0 * (run:training_cause:growth{cause="throttling"} > {{ .alerts.gpuThrottled.threshold }})
-      or 2 + rank:training_lag:ratio
+      or 2 + rank:training_lag:highest
       + on {{ .run }} group_left (cause) 0 * (run:training_cause:growth{cause="straggler"} > {{ .alerts.straggler.threshold }} / 2)
       or run:training_cause:growth{cause!~"throttling|straggler"} > 0
     )

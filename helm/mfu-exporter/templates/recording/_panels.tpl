@@ -1,30 +1,31 @@
 {{/* What only the dashboards read. It is a few series a run, so that a panel is the same at 8 ranks and at 8,000. */}}
 {{- define "mfu.recording.panels" }}
-- record: run:training_step:seconds
-  expr: |-
-    sum by {{ .run }} (rank:training_wall_seconds:rate) / (run:training_steps:rate > 0)
-    {{ include "mfu.held" "run:training_step:seconds" }}
-- record: run:training_tokens:per_second
-  expr: |-
-    run:training_tokens:rate * run:training_ranks:live / (sum by {{ .run }} (run:training_phase_seconds:rate) > 0)
-    {{ include "mfu.held" "run:training_tokens:per_second" }}
 - record: run:training_devices:sum
   expr: |-
-    sum by {{ .run }} (training_devices{ {{- .only -}} } and on {{ .rank }} rank:training_state:live)
+    sum by {{ .run }} (training_devices{ {{- .only -}} })
 - record: run:training_devices:unused
   expr: |-
     run:training_devices:sum * (1 - clamp_max(run:training_mfu:ratio, 1))
     or run:training_devices:sum and run:training_promised_flops:rate == 0
-{{- $spread := dict "lag" "rank:training_lag:ratio" "data_wait" "rank:training_data_wait:ratio" }}
-{{- range list "mfu_ratio" "loss" "gpu_power_watts" "gpu_temperature_celsius" "gpu_clock_hertz" "gpu_memory_used_bytes" "gpu_tensor_active_ratio" }}
-{{- $_ := set $spread . (printf "training_%s{%s}" . $.only) }}
-{{- end }}
-{{- range $name, $series := $spread }}
+{{- $lowest := list "lowest" "min" }}
+{{- $highest := list "highest" "max" }}
+{{- $mean := list "mean" "avg" }}
+{{- $spreads := dict "mfu_ratio" (list $lowest $highest) "gpu_clock_hertz" (list $lowest $highest) "gpu_power_watts" (list $lowest $highest)
+  "loss" (list $mean) "gpu_tensor_active_ratio" (list $mean) "gpu_temperature_celsius" (list $highest) "gpu_memory_used_bytes" (list $highest) }}
+{{- range $name, $summaries := $spreads }}
 - record: run:training_{{ $name }}:spread
   expr: |-
-    label_replace(min by {{ $.run }} ({{ $series }}), "of", "lowest", "", "")
-    or label_replace(max by {{ $.run }} ({{ $series }}), "of", "highest", "", "")
+    {{- range $index, $summary := $summaries }}
+    {{ if $index }}or {{ end }}label_replace({{ last . }} by {{ $.run }} (training_{{ $name }}{ {{- $.only -}} }), "of", "{{ first . }}", "", "")
+    {{- end }}
 {{- end }}
+- record: run:training_data_wait:spread
+  expr: |-
+    label_replace(min by {{ .run }} (rank:training_data_wait:ratio), "of", "lowest", "", "")
+    or label_replace(max by {{ .run }} (rank:training_data_wait:ratio), "of", "highest", "", "")
+- record: run:training_lag:spread
+  expr: |-
+    label_replace(max by {{ .run }} (rank:training_lag:highest), "of", "highest", "", "")
 {{- range list "gc_pause_seconds" "recompilations" }}
 - record: run:training_{{ . }}:rate
   expr: |-
@@ -32,7 +33,8 @@
 {{- end }}
 - record: run:training_gpu_throttled:count
   expr: |-
-    sum by (namespace, run, reason) (training_gpu_throttled{ {{- .only -}} })
+    sum by (namespace, run, reason) (rank:training_gpu_throttled:now)
+    or on {{ .run }} label_replace(0 * max by {{ .run }} (run:training_gpu_clock_hertz:spread), "reason", "any", "", "")
 - record: run:training_process_cpu_seconds:mean_rate
   expr: |-
     avg by (namespace, run, process) (rate(training_process_cpu_seconds_total{ {{- .only -}} }[{{ .window }}]))

@@ -24,9 +24,14 @@
   expr: |-
     avg by {{ .run }} (rank:training_slack:ratio >= on {{ .run }} group_left () quantile by {{ .run }} (0.5, rank:training_slack:ratio))
     - on {{ .run }} group_right () rank:training_slack:ratio
+- record: rank:training_lag:highest
+  expr: |-
+    topk by {{ .run }} (1, rank:training_lag:ratio)
+- record: rank:training_gpu_throttled:now
+  expr: |-
+    max by (namespace, run, rank, gpu_uuid, reason) (training_gpu_throttled{ {{- .only -}} } == 1)
 - record: rank:training_gpu_throttled:ratio
   expr: |-
-    max by (namespace, run, rank, gpu_uuid, reason) (
-      avg_over_time(training_gpu_throttled{reason=~"{{ join "|" .alerts.gpuThrottled.reasons }}", {{ .only }}}[{{ .window }}]) > 0
-    )
+    count_over_time(rank:training_gpu_throttled:now{reason=~"{{ join "|" .alerts.gpuThrottled.reasons }}"}[{{ .window }}])
+    / on {{ .run }} group_left () count_over_time(run:training_ranks:live[{{ .window }}])
 {{- end }}

@@ -1,43 +1,43 @@
 {{/* Which ranks are live, stalled, finished or lost. */}}
 {{- define "mfu.recording.states" }}
-- record: rank:training_state:live
-  expr: |-
-    max by (namespace, run, rank, state) (training_state{state!~"finished|failed", {{ .only }}} == 1)
+{{- $live := printf `training_state{state!~"finished|failed", %s} == 1` .only }}
 - record: run:training_state:ranks
   expr: |-
     count by (namespace, run, state) (training_state{ {{- .only -}} } == 1)
 - record: run:training_ranks:live
   expr: |-
-    count by {{ .run }} (rank:training_state:live)
+    sum by {{ .run }} (run:training_state:ranks{state!~"finished|failed"})
 - record: run:training_world_size:max
   expr: |-
-    max by {{ .run }} (training_world_size{ {{- .only -}} } and on {{ .rank }} rank:training_state:live)
+    max by {{ .run }} (training_world_size{ {{- .only -}} }) and run:training_ranks:live
 {{- /* A final state can last for one scrape, less than the rules' interval, so it is looked for in a range. */}}
-- record: rank:training_finished:recently
+{{- range list "finished" "failed" }}
+- record: rank:training_{{ . }}:recently
   expr: |-
-    max by {{ .rank }} (max_over_time(training_state{state="finished", {{ .only }}}[{{ .short }}]) == 1)
-{{- /* 0 is live, 1 finished and 2 failed. */}}
-- record: rank:training_fate:code
+    max by {{ $.rank }} (max_over_time(training_state{state="{{ . }}", {{ $.only }}}[{{ $.short }}]) == 1)
+{{- end }}
+- record: run:training_ranks:seen
   expr: |-
-    0 * max by {{ .rank }} (rank:training_state:live)
-    or 2 * max by {{ .rank }} (max_over_time(training_state{state="failed", {{ .only }}}[{{ .short }}]) == 1)
-    or rank:training_finished:recently
-- record: run:training_fates:count
-  expr: |-
-    count by {{ .run }} (rank:training_fate:code)
+    run:training_ranks:live or count by {{ .run }} (rank:training_finished:recently or rank:training_failed:recently)
 - record: run:training_finished:timestamp
   expr: |-
     time() + 0 * (count by {{ .run }} (rank:training_finished:recently) >= min_over_time(run:training_world_size:max[{{ .short }}]))
-    or run:training_finished:timestamp and last_over_time(run:training_fates:count[{{ .alerts.mfuDrop.baselineWindow }}])
-{{- /* The last fate of a rank that did not finish. A restart on fewer ranks is whole once all of those are live. */}}
+    or run:training_finished:timestamp and last_over_time(run:training_ranks:seen[{{ .alerts.mfuDrop.baselineWindow }}])
+{{- /* 2 if it failed, 0 if it vanished. This comes before rank:training_state:live, to see who was live last time.
+  A restart on fewer ranks is whole once all of those are live. */}}
 - record: rank:training_lost:code
   expr: |-
     (
-      rank:training_fate:code == 2
-      or (rank:training_lost:code or last_over_time(rank:training_fate:code[{{ .window }}]) == 0) unless rank:training_fate:code
+      2 * rank:training_failed:recently
+      or (rank:training_lost:code or 0 * max by {{ .rank }} (rank:training_state:live))
+      unless rank:training_finished:recently
     )
     unless on {{ .run }} run:training_ranks:live >= run:training_world_size:max
-    and on {{ .run }} last_over_time(run:training_fates:count[{{ .alerts.rankLost.forgetAfter }}])
+    unless on {{ .rank }} {{ $live }}
+    and on {{ .run }} last_over_time(run:training_ranks:seen[{{ .alerts.rankLost.forgetAfter }}])
+- record: rank:training_state:live
+  expr: |-
+    max by (namespace, run, rank, state) ({{ $live }})
 - record: rank:training_lost:timestamp
   expr: |-
     (max by {{ .rank }} (last_over_time(training_alive_timestamp_seconds{ {{- .only -}} }[{{ .short }}])) or rank:training_lost:timestamp)
@@ -59,4 +59,7 @@
     0 * rank:training_stalled:state
     + on {{ .rank }} group_left () (time() - max by {{ .rank }} (training_last_step_timestamp_seconds{ {{- .only -}} }))
     or 0 * rank:training_stalled:state
+- record: rank:training_stalled:waiting
+  expr: |-
+    rank:training_stalled:state and on {{ .rank }} training_sync_waiting{ {{- .only -}} } == 1
 {{- end }}
