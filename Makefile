@@ -27,11 +27,11 @@ gpu-check:
 generate: $(VENV)/.dev
 	$(BIN)/python -m contrib.generate
 
-# Helm, a Kubernetes API server and a Prometheus with Kubernetes discovery, for the chart's tests.
-tools: .tools/bin/helm
-.tools/bin/helm:
+# Helm, a Kubernetes API server, a Prometheus with Kubernetes discovery, and Compose, for the operations tests.
+tools: .tools/bin/docker-compose
+.tools/bin/docker-compose:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools --channel conda-forge \
-		kubernetes-helm kubernetes-server kubernetes-client etcd prometheus
+		kubernetes-helm kubernetes-server kubernetes-client etcd prometheus docker-compose
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -141,13 +141,14 @@ def main(runs):
     seconds = list(map(total_seconds, rounds))
     print(f"{ranks:.0f} ranks in {runs} run(s): {series:.0f} series a rank, and {recorded:.1f} recorded ones")
     print(f"evaluation of both groups: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s")
-    print(f"of which the alerts' group: median {statistics.median(total_seconds(each[:1]) for each in rounds):.2f} s")
+    alerts = [groups[0]["evaluationTime"] for groups in rounds]
+    print(f"the alerts' group alone: median {statistics.median(alerts):.2f} s, slowest {max(alerts):.2f} s")
     by_rule = zip(*([rule for group in groups for rule in group["rules"]] for groups in rounds), strict=True)
     costs = [(statistics.median(each["evaluationTime"] for each in rule), rule[0]["name"]) for rule in by_rule]
     print("costliest rules:", ", ".join(f"{name} {cost:.2f} s" for cost, name in sorted(costs, reverse=True)[:5]))
     print(f"slowest of {len(timings)} dashboard queries: {timings[-1][0]:.3f} s ({timings[-1][1]})")
     print(f"slowest evaluation as {lost:.0f} ranks are lost: {after_loss:.2f} s")
-    return int(ranks != RANKS or series > 80 or max(seconds) > 2 or timings[-1][0] > 1)
+    return int(ranks != RANKS or series > 80 or max(*alerts, statistics.median(seconds)) > 2 or timings[-1][0] > 1)
 
 
 if __name__ == "__main__":

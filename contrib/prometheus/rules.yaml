@@ -98,10 +98,6 @@ groups:
         expr: |-
           run:training_model_flops:rate / (run:training_promised_flops:rate > 0)
           or run:training_mfu:ratio and on (namespace, run) run:training_long_steps:rate
-      - record: run:training_step:seconds
-        expr: |-
-          sum by (namespace, run) (rate(training_step_duration_seconds_sum{}[5m])) / (run:training_steps:rate > 0)
-          or run:training_step:seconds and on (namespace, run) run:training_long_steps:rate
       - record: run:training_tokens:per_second
         expr: |-
           run:training_tokens:rate * run:training_ranks:live / (sum by (namespace, run) (run:training_phase_seconds:rate) > 0)
@@ -122,6 +118,10 @@ groups:
       - record: rank:training_wall_seconds:rate
         expr: |-
           sum by (namespace, run, rank) (rate(training_step_duration_seconds_sum{}[5m])) > 0
+      - record: run:training_step:seconds
+        expr: |-
+          sum by (namespace, run) (rank:training_wall_seconds:rate) / (run:training_steps:rate > 0)
+          or run:training_step:seconds and on (namespace, run) run:training_long_steps:rate
       - record: rank:training_pause_seconds:rate
         expr: |-
           sum by (namespace, run, rank) (rate(training_phase_seconds_total{phase=~"eval|checkpoint", }[5m]))
@@ -146,10 +146,10 @@ groups:
           topk by (namespace, run) (1, rank:training_lag:ratio)
       - record: rank:training_gpu_throttled:now
         expr: |-
-          max by (namespace, run, rank, gpu_uuid, reason) (training_gpu_throttled{} == 1)
+          max by (namespace, run, rank, gpu_uuid, reason) (training_gpu_throttled{reason=~"thermal|hardware|power_brake", } == 1)
       - record: rank:training_gpu_throttled:ratio
         expr: |-
-          count_over_time(rank:training_gpu_throttled:now{reason=~"thermal|hardware|power_brake"}[5m])
+          count_over_time(rank:training_gpu_throttled:now[5m])
           / on (namespace, run) group_left () count_over_time(run:training_ranks:live[5m])
       - record: run:training_lone_pause:ratio
         expr: |-
@@ -380,7 +380,7 @@ groups:
       - record: run:training_gpu_throttled:count
         expr: |-
           sum by (namespace, run, reason) (rank:training_gpu_throttled:now)
-          or on (namespace, run) label_replace(0 * max by (namespace, run) (run:training_gpu_clock_hertz:spread), "reason", "any", "", "")
+          or sum by (namespace, run, reason) (training_gpu_throttled{reason!~"thermal|hardware|power_brake", })
       - record: run:training_process_cpu_seconds:mean_rate
         expr: |-
           avg by (namespace, run, process) (rate(training_process_cpu_seconds_total{}[5m]))

@@ -4,6 +4,7 @@ A rule that reads its own name gets the last evaluation's value, which costs les
 {{- $rules := .Values.rules }}
 {{- $with := dict "only" $rules.selector "window" $rules.window "long" $rules.longWindow "short" $rules.shortWindow }}
 {{- $with = merge $with (dict "alerts" .Values.alerts "run" "(namespace, run)" "rank" "(namespace, run, rank)") }}
+{{- $_ := set $with "reasons" (join "|" .Values.alerts.gpuThrottled.reasons) }}
 {{- /* All that the alerts need is in one group, so that each rule sees what those before it have just recorded. */}}
 - name: mfu-exporter
   interval: {{ $rules.interval }}

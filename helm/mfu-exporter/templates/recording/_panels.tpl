@@ -34,7 +34,7 @@
 - record: run:training_gpu_throttled:count
   expr: |-
     sum by (namespace, run, reason) (rank:training_gpu_throttled:now)
-    or on {{ .run }} label_replace(0 * max by {{ .run }} (run:training_gpu_clock_hertz:spread), "reason", "any", "", "")
+    or sum by (namespace, run, reason) (training_gpu_throttled{reason!~"{{ .reasons }}", {{ .only }}})
 - record: run:training_process_cpu_seconds:mean_rate
   expr: |-
     avg by (namespace, run, process) (rate(training_process_cpu_seconds_total{ {{- .only -}} }[{{ .window }}]))

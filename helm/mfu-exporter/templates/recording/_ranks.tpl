@@ -3,6 +3,10 @@
 - record: rank:training_wall_seconds:rate
   expr: |-
     sum by {{ .rank }} (rate(training_step_duration_seconds_sum{ {{- .only -}} }[{{ .window }}])) > 0
+- record: run:training_step:seconds
+  expr: |-
+    sum by {{ .run }} (rank:training_wall_seconds:rate) / (run:training_steps:rate > 0)
+    {{ include "mfu.held" "run:training_step:seconds" }}
 - record: rank:training_pause_seconds:rate
   expr: |-
     sum by {{ .rank }} (rate(training_phase_seconds_total{phase=~"eval|checkpoint", {{ .only }}}[{{ .window }}]))
@@ -29,9 +33,9 @@
     topk by {{ .run }} (1, rank:training_lag:ratio)
 - record: rank:training_gpu_throttled:now
   expr: |-
-    max by (namespace, run, rank, gpu_uuid, reason) (training_gpu_throttled{ {{- .only -}} } == 1)
+    max by (namespace, run, rank, gpu_uuid, reason) (training_gpu_throttled{reason=~"{{ .reasons }}", {{ .only }}} == 1)
 - record: rank:training_gpu_throttled:ratio
   expr: |-
-    count_over_time(rank:training_gpu_throttled:now{reason=~"{{ join "|" .alerts.gpuThrottled.reasons }}"}[{{ .window }}])
+    count_over_time(rank:training_gpu_throttled:now[{{ .window }}])
     / on {{ .run }} group_left () count_over_time(run:training_ranks:live[{{ .window }}])
 {{- end }}

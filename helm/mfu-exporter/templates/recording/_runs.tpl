@@ -24,10 +24,6 @@
   expr: |-
     run:training_model_flops:rate / (run:training_promised_flops:rate > 0)
     {{ include "mfu.held" "run:training_mfu:ratio" }}
-- record: run:training_step:seconds
-  expr: |-
-    sum by {{ .run }} (rate(training_step_duration_seconds_sum{ {{- .only -}} }[{{ .window }}])) / (run:training_steps:rate > 0)
-    {{ include "mfu.held" "run:training_step:seconds" }}
 - record: run:training_tokens:per_second
   expr: |-
     run:training_tokens:rate * run:training_ranks:live / (sum by {{ .run }} (run:training_phase_seconds:rate) > 0)
