@@ -1,5 +1,7 @@
 """Ranks that stall or are lost, and which of them are named."""
 
+import random
+
 import pytest
 
 from tests.support.expectations import equals, firing, silent_until
@@ -88,6 +90,19 @@ def test_the_first_rank_to_go_is_named_until_the_run_is_forgotten(check, story):
     ever = 'count by (rank) (max_over_time(ALERTS{alertname="TrainingRankLost", alertstate="firing"}[2h]))'
     only_those = equals(100, ever, {f'{{rank="{rank}"}}': 1 for rank in named})
     check(ranks, silent_until(17), lost(20, named), lost(68, named), lost(85, {}), only_those)
+
+
+def test_however_ranks_end_the_one_that_really_went_first_is_named(check):
+    chance, ranks, firsts = random.Random(5), [], {}
+    for run in range(30):
+        delays = [chance.choice((0, 0.25, 1, 3)) + chance.uniform(0, 0.25) for _ in range(4)]
+        firsts[f'{{run="{run}"}}'] = delays.index(min(delays))
+        for number, after in enumerate(delays):
+            end = chance.choice((vanishes(after), fails("ValueError", after), fails("SIGKILL", after)))
+            ranks.append(end(Rank(number, 4, run=run).train(3)))
+    named = 'ALERTS{alertname="TrainingRankLost", alertstate="firing"}'
+    first_ones = " or ".join(f'{named[:-1]}, {run[1:-1]}, rank="{rank}"}}' for run, rank in firsts.items())
+    check(ranks, equals(20, f"count by (run) ({first_ones})", dict.fromkeys(firsts, 1)))
 
 
 def test_the_others_are_named_if_only_the_first_comes_back(check):
