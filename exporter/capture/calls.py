@@ -59,7 +59,8 @@ class ModelCalls:
             if not is_grad_enabled() or phases.named in NO_TRAINING or not (watch.owned or _any_gradient(args, kwargs)):
                 return self._enter_unlearning(watch, module, kwargs)
             pricer = watch.pricer or self._first_call(watch)
-            pricer.check_freezing()
+            if pricer.freezing.changed():
+                pricer.follow_freezing()
             call: Call
             text = None if args or pricer.signature.encoder_decoder else read_plain_text(kwargs, phases.timeline)
             if text is not None and (price := pricer.plain_prices.get(text[2])) is not None:

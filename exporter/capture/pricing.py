@@ -1,9 +1,7 @@
 """Choosing how a watched module's calls are priced: the user's word, the formula table, a trace or the tree."""
 
 import math
-import weakref
 from dataclasses import dataclass, field, replace
-from time import perf_counter
 from typing import Any
 
 from torch import nn
@@ -12,6 +10,7 @@ from exporter.accounting.records import Input, Price
 from exporter.capture import anatomy, discovery, internals
 from exporter.capture.attribution import Extent, attribute, batch_as_run, runs_along_rows
 from exporter.capture.batches import Signature, find_streams
+from exporter.capture.freezing import Freezing
 from exporter.capture.survey import Survey
 from exporter.capture.trace import Trace
 from exporter.faults import Faults
@@ -24,8 +23,6 @@ from exporter.settings import Settings
 
 MAX_TRACES = 12  # for one module, over the whole run
 MAX_FREEZINGS = 16
-ALWAYS_CHECKED_PARAMETERS = 64
-CHECK_SECONDS = 0.02  # between looks at what is frozen, in a larger model
 NEW_SHAPE_RATIO = 1.1
 AGREEMENT = 0.003
 UNKNOWN_MODEL = (
@@ -99,43 +96,19 @@ class Pricer:
         self.counts_batch = self.bills_given_rate = True
         self._settings, self._faults = settings, faults
         self._name, self._model = type(whole).__name__, id(whole)
-        tables = [internals.parameter_table(module) for module in whole.modules()]
-        self._slots = [(table, name) for table in tables for name, value in table.items() if value is not None]
-        switchable = [
-            module
-            for module in whole.modules()
-            if hasattr(type(module), "gradient_checkpointing") or "gradient_checkpointing" in vars(module)
-        ]
-        self._checkpointing = weakref.ref(switchable[-1]) if switchable else None
-        self._freezing: list[bool] = []
-        self._checked_at = -math.inf
-        self._check_seconds = 0.0 if len(self._slots) <= ALWAYS_CHECKED_PARAMETERS else CHECK_SECONDS
+        self.freezing = Freezing(whole)
         self._by_freezing: dict[tuple[bool, ...], dict[object, _Kind]] = {}
         self._kinds: dict[object, _Kind] = {}
         self.plain_prices: dict[int, Price] = {}  # of plain text, by its width, while nothing changes
         self._traces_left = MAX_TRACES if settings.trace and internals.can_trace() else 0
         self.trains = False
 
-    def check_freezing(self) -> None:
-        if self._check_seconds:
-            if (now := perf_counter()) - self._checked_at < self._check_seconds:
-                return
-            self._checked_at = now
-        try:
-            freezing = [table[name].requires_grad for table, name in self._slots]
-        except (KeyError, AttributeError):  # sharding or a parametrisation took one away
-            self._slots = [(table, name) for table, name in self._slots if table.get(name) is not None]
-            freezing = [table[name].requires_grad for table, name in self._slots]
-        layer = self._checkpointing() if self._checkpointing else None
-        freezing.append(layer is not None and layer.training and vars(layer).get("gradient_checkpointing") is True)
-        if freezing != self._freezing:
-            if len(self._by_freezing) >= MAX_FREEZINGS:
-                self._by_freezing.clear()
-            self._freezing, self._kinds = freezing, self._by_freezing.setdefault(tuple(freezing), {})
-            self.plain_prices = {}
-            self.trains = any(freezing[:-1]) or not self._slots
-            if len(self._by_freezing) > 1:
-                self._check_seconds = 0.0  # a GAN does this within each step
+    def follow_freezing(self) -> None:
+        """For when `freezing` has changed. The prices of a state that was seen before are still good."""
+        if len(self._by_freezing) >= MAX_FREEZINGS:
+            self._by_freezing.clear()
+        self._kinds = self._by_freezing.setdefault(tuple(self.freezing.state), {})
+        self.plain_prices, self.trains = {}, self.freezing.trains
 
     def known_price(self, inputs: tuple[Input, ...], needs_gradient: bool, others: object) -> Price | None:
         kind = self._kinds.get(_key(inputs, needs_gradient))

@@ -52,7 +52,7 @@ PARTS = [
     "capture.hooks.Hooks.wrap_class",
     "capture.calls.read_batch",
     "capture.calls.loss_in",
-    "capture.pricing.Pricer.check_freezing",
+    "capture.freezing.Freezing.changed",
     "capture.pricing.Survey",
     "capture.pricing.attribute",
     "capture.trace.Trace.begin",

@@ -21,6 +21,8 @@ def ranks(tmp_path_factory):
     [
         ("ddp", 128, 2, t_flops(64, 64)),
         ("lightning", 128, 2, t_flops(64, 64)),
+        ("fsdp1", 128, 2, t_flops(64, 64)),
+        ("fsdp1, traced", 128, 2, t_flops(64, 64)),
         ("fsdp2", 128, 2, t_flops(64, 64)),
         ("fsdp2, traced", 128, 2, t_flops(64, 64)),
         ("tensor", 64, 1, t_flops(64)),

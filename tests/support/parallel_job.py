@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -31,6 +32,11 @@ def sharded(model):
     for layer in model.model.layers:
         fully_shard(layer)
     return fully_shard(model)
+
+
+def flattened(model, **options):
+    policy = ModuleWrapPolicy({type(model.model.layers[0])})
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
 
 
 def slow_rank_one(model):
@@ -123,6 +129,8 @@ def lightning_ddp():
 LAYOUTS = {
     "ddp": lambda: measure(nn.parallel.DistributedDataParallel(llama())),
     "ddp, slow rank": lambda: measure(nn.parallel.DistributedDataParallel(slow_rank_one(llama()))),
+    "fsdp1": lambda: measure(flattened(llama(), use_orig_params=True)),
+    "fsdp1, traced": lambda: measure(flattened(untabled_llama())),
     "fsdp2": lambda: measure(sharded(llama())),
     "fsdp2, traced": lambda: measure(sharded(untabled_llama())),
     "fsdp2, slow rank": lambda: measure(sharded(slow_rank_one(llama()))),
