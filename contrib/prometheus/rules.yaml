@@ -5,7 +5,7 @@ groups:
     rules:
       - record: run:training_state:ranks
         expr: |-
-          count by (namespace, run, state) (training_state{} == 1)
+          count by (namespace, run, state) ((training_state{state!~"finished|failed", } == 1 unless on (namespace, run, rank) training_state{state=~"finished|failed", } == 1) or training_state{state=~"finished|failed", } == 1)
       - record: run:training_ranks:live
         expr: |-
           sum by (namespace, run) (run:training_state:ranks{state!~"finished|failed"})
@@ -33,11 +33,11 @@ groups:
             unless rank:training_finished:recently
           )
           unless on (namespace, run) run:training_ranks:live >= run:training_world_size:max
-          unless on (namespace, run, rank) training_state{state!~"finished|failed", } == 1
+          unless on (namespace, run, rank) (training_state{state!~"finished|failed", } == 1 unless on (namespace, run, rank) training_state{state=~"finished|failed", } == 1)
           and on (namespace, run) last_over_time(run:training_ranks:seen[1h])
       - record: rank:training_state:live
         expr: |-
-          max by (namespace, run, rank, state) (training_state{state!~"finished|failed", } == 1)
+          max by (namespace, run, rank, state) (training_state{state!~"finished|failed", } == 1 unless on (namespace, run, rank) training_state{state=~"finished|failed", } == 1)
       - record: rank:training_lost:timestamp
         expr: |-
           (max by (namespace, run, rank) (last_over_time(training_alive_timestamp_seconds{}[2m])) or rank:training_lost:timestamp)
@@ -162,7 +162,8 @@ groups:
           or 0 * run:training_mfu:ratio
       - record: run:training_mfu_between_pauses:ratio
         expr: |-
-          run:training_mfu:ratio / (1 - run:training_pause:ratio > 0) and run:training_ranks:live
+          run:training_mfu:ratio / (1 - run:training_pause:ratio > 0)
+          unless on (namespace, run) (run:training_state:ranks unless on (namespace, run) run:training_ranks:live)
       - record: run:training_mfu_dropped:ratio
         expr: |-
           run:training_mfu_between_pauses:ratio < (1 - 0.15) * run:training_mfu_baseline:ratio
@@ -173,8 +174,8 @@ groups:
           ) and on (namespace, run) ALERTS{alertname="TrainingMFUDrop", alertstate="firing"}
       - record: run:training_job:since
         expr: |-
-          count_values by (namespace, run) ("since", run:training_finished:timestamp or 0 * run:training_ranks:live)
-          and on (namespace, run) run:training_ranks:live
+          count_values by (namespace, run) ("since", run:training_finished:timestamp or 0 * run:training_promised_flops:rate)
+          and on (namespace, run) run:training_promised_flops:rate
       - record: run:training_mfu_healthy:ratio
         expr: |-
           (

@@ -39,7 +39,7 @@ class Handover:
     run: str
     world_size: int
     running: list[int]
-    failed: list[int]
+    showed_failure: bool
 
 
 class Notifier:
@@ -53,7 +53,7 @@ class Notifier:
         if not (self._token and self._linger_seconds and port):
             return
         running = [snapshot.rank for snapshot in scraped if snapshot.state not in ENDED]
-        failed = [snapshot.rank for snapshot in scraped if snapshot.state == "failed"]
+        failed = any(snapshot.failure for snapshot in scraped)
         handover = Handover(address, port, self._linger_seconds, scraped[0].run, scraped[0].world_size, running, failed)
         if handover != self._told and (channel := link.follow(link.address_of(self._token, 0))):
             with channel:
@@ -75,8 +75,9 @@ def _at_exit(listener: socket.socket) -> None:
     with listener, suppress(Exception, KeyboardInterrupt):
         failures = getattr(getattr(sys, "last_value", None), "failures", None)  # of an uncaught ChildFailedError
         handovers = list(_handovers(listener))
-        if failures and handovers and (snapshots := verdict(failures, handovers[-1])):
-            _serve_once(handovers[-1], Page(FATE).render(snapshots))
+        # A failure that a scrape has seen came first, even if torchrun found one of its victims sooner.
+        if failures and handovers and not handovers[-1].showed_failure:
+            _serve_once(handovers[-1], Page(FATE).render(verdict(failures, handovers[-1])))
 
 
 def _handovers(listener: socket.socket) -> Iterator[Handover]:
@@ -89,11 +90,9 @@ def _handovers(listener: socket.socket) -> Iterator[Handover]:
 
 
 def verdict(failures: Mapping[int, Any], handover: Handover) -> list[Snapshot]:
-    """The ranks' fates from torchrun's `ProcessFailure`s, or none if a scrape has already seen the first failure."""
+    """The ranks' fates from torchrun's `ProcessFailure`s."""
     # They are in the order found. Their timestamps are whole seconds, so those cannot give it.
     first_rank, first = next(iter(failures.items()))
-    if first_rank in handover.failed:
-        return []
     # One SIGKILL can take several ranks. torchrun's own come only after a long wait for its SIGTERM to work.
     culprits = {first_rank} | {
         rank

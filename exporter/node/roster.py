@@ -20,10 +20,10 @@ _LIVE_ONLY: dict[str, Any] = {
 }
 
 
-def departed(snapshot: Snapshot) -> Snapshot:
+def departed(snapshot: Snapshot, seconds_ago: float = 0.0) -> Snapshot:
     """Its totals and its fate, without its gauges. A rank that left without saying that it finished has failed."""
     if snapshot.state not in ENDED:
-        snapshot = replace(snapshot, state="failed", failure="killed", failure_timestamp=time.time() - NOTICE_SECONDS)
+        snapshot = replace(snapshot, state="failed", failure="killed", failure_timestamp=time.time() - seconds_ago)
     return replace(snapshot, **_LIVE_ONLY, unavailable=None, peak_flops_per_second=None, devices=None)
 
 
@@ -37,14 +37,24 @@ class Roster:
     def __init__(self) -> None:
         self.gone: dict[int, Snapshot] = {}
         self._reports: dict[object, _Report] = {}
+        self._knows_of_failure = False  # so a rank that dies now has outlived it
+
+    def inherit(self, known: list[Snapshot]) -> None:
+        """From a serving rank that has gone: itself, and those that had gone before it."""
+        self._knows_of_failure = any(snapshot.failure for snapshot in known)
+        self.gone = {}
+        for snapshot in known:
+            self._note_gone(snapshot)
+
+    def _note_gone(self, snapshot: Snapshot) -> None:
+        self.gone[snapshot.rank] = departed(snapshot, 0.0 if self._knows_of_failure else NOTICE_SECONDS)
 
     def report(self, peer: object, encoded: bytes) -> None:
         self._reports[peer] = _Report(encoded, time.monotonic())
 
     def leave(self, peer: object) -> None:
         if report := self._reports.pop(peer, None):
-            snapshot = Snapshot(**json.loads(report.encoded))
-            self.gone[snapshot.rank] = departed(snapshot)
+            self._note_gone(Snapshot(**json.loads(report.encoded)))
 
     def with_own(self, own: Snapshot) -> list[Snapshot]:
         live = {}
@@ -57,4 +67,6 @@ class Roster:
             live[snapshot.rank] = snapshot
         live[own.rank] = own
         self.gone = {rank: snapshot for rank, snapshot in self.gone.items() if rank not in live}
-        return [snapshot for _, snapshot in sorted({**self.gone, **live}.items())]
+        snapshots = [snapshot for _, snapshot in sorted({**self.gone, **live}.items())]
+        self._knows_of_failure = any(snapshot.failure for snapshot in snapshots)
+        return snapshots

@@ -8,13 +8,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from exporter.accounting.snapshot import Snapshot
 from exporter.faults import Faults
 from exporter.identity import Identity
 from exporter.node import link
 from exporter.node.launcher import Notifier
-from exporter.node.roster import ENDED, Roster, departed
+from exporter.node.roster import ENDED, Roster
 from exporter.settings import Settings
 from exporter.sinks.endpoint import Endpoint
 from exporter.sinks.prometheus import Page
@@ -42,7 +43,7 @@ class Service:
         self._listener: socket.socket | None = None  # while leading
         self._followers: list[socket.socket] = []
         self._leader: socket.socket | None = None  # while following
-        self._inheritance: list[dict[str, object]] = []  # what the leader knows, in case this rank succeeds it
+        self._inheritance: list[dict[str, Any]] = []  # what the leader knows, in case this rank succeeds it
         self._ended_and_scraped: list[int] = []
         self._served: Snapshot | None = None  # this rank's part of the scrape that followers are to hear of
         self._address = settings.address
@@ -124,7 +125,7 @@ class Service:
             if listener := link.lead(address):
                 self._listener = listener
                 self._selector.register(listener, selectors.EVENT_READ, self._admit)
-                self._roster.gone = {s.rank: departed(s) for s in (Snapshot(**known) for known in self._inheritance)}  # type: ignore[arg-type]
+                self._roster.inherit([Snapshot(**known) for known in self._inheritance])
                 break
             try:
                 self._leader = link.follow(address)

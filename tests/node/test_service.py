@@ -76,6 +76,20 @@ def test_one_port_serves_every_rank_through_hangs_crashes_and_takeovers(host):
     assert [sample.labels["rank"] for sample in alive] == ["4", "0", "1", "2"]
 
 
+@pytest.mark.parametrize("raises_first", [True, False])
+def test_a_kill_is_dated_before_an_error_unless_a_scrape_saw_it_outlive_that(host, raises_first):
+    host.job(3)
+    if raises_first:
+        host.tell(1, "raise")
+        host.shows({0: "training", 1: "failed", 2: "training"})
+    host.processes[2].kill()
+    host.processes[2].wait()
+    host.tell(1, "raise")
+    scrape = host.shows({0: "training", 1: "failed", 2: "failed"})
+    raised, killed = (scrape.value("training_alive_timestamp_seconds", rank=rank) for rank in (1, 2))
+    assert killed > raised if raises_first else killed < raised - 1
+
+
 def test_a_leader_that_finishes_is_remembered_as_finished(host):
     host.job(2)
     host.tell(0, "finish")

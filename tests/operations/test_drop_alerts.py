@@ -1,6 +1,8 @@
 """A fall in MFU, and the cause that is named for it."""
 
 import random
+import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +15,12 @@ def test_a_fall_of_a_fifth_fires_within_15_minutes_and_stays(check, history_minu
     rank = Rank(contract_only=True).train(history_minutes).train(80, mfu=0.32).train(15)
     at = [history_minutes + minutes for minutes in (15, 75, 90)]
     check([rank], silent_until(history_minutes), firing(at[0], "MFUDrop"), firing(at[1], "MFUDrop"), firing(at[2]))
+
+
+def test_the_two_flop_counters_are_enough_for_a_drop(check):
+    rank = Rank().train(30).train(20, mfu=0.32)
+    counters = [series for series in rank.series() if re.match("training_(model|promised)_", series["series"])]
+    check([SimpleNamespace(series=lambda: counters)], silent_until(30), firing(45, "MFUDrop"))
 
 
 def test_a_drop_fires_when_steps_are_longer_than_the_window(check):

@@ -118,6 +118,11 @@ def test_a_rank_that_a_restart_left_out_is_not_blamed_for_a_later_failure(check)
     check(ranks, lost(85, {0: "ValueError"}))
 
 
+def test_a_finish_and_a_failure_are_told_apart_where_series_are_pushed(check):
+    finishes, failing = (Rank(run=run, pushed=True).train(10) for run in ("other", "sft"))
+    check([finishes.stay("finished", 0.25), failing.fail("OSError")], lost(30, {0: "OSError"}))
+
+
 def test_a_job_that_fails_between_two_evaluations(check):
     check([Rank().stay(None, 0.25).fail("ImportError")], lost(10, {0: "ImportError"}))
 

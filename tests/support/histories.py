@@ -12,10 +12,10 @@ STATES = ("eval", "generate", "checkpoint")
 class Rank:
     """Lives through what its methods describe, and is scraped on the way."""
 
-    def __init__(self, rank=0, world_size=1, run="sft", namespace="team", contract_only=False):
+    def __init__(self, rank=0, world_size=1, run="sft", namespace="team", contract_only=False, pushed=False):
         self.labels = f'namespace="{namespace}",run="{run}",rank="{rank}"'
         self.gauges = {"training_world_size": world_size}
-        self._contract_only = contract_only
+        self._contract_only, self._ending = contract_only, "_" if pushed else "stale"
         self._now, self._scrapes, self._history, self.totals = 0.0, 0, defaultdict(dict), {}
 
     def stay(self, state, minutes):
@@ -72,7 +72,7 @@ class Rank:
         for series, points in self._history.items():
             name, _, own = series.rstrip("}").partition("{")
             values = [
-                f"{points[at]:.6f}" if at in points else "stale" if at - 1 in points else "_"
+                f"{points[at]:.6f}" if at in points else self._ending if at - 1 in points else "_"
                 for at in range(max(points) + 2)
             ]
             yield {"series": f"{name}{{{self.labels},{own}}}", "values": " ".join(values)}

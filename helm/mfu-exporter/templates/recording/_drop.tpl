@@ -16,7 +16,8 @@
     or 0 * run:training_mfu:ratio
 - record: run:training_mfu_between_pauses:ratio
   expr: |-
-    run:training_mfu:ratio / (1 - run:training_pause:ratio > 0) and run:training_ranks:live
+    run:training_mfu:ratio / (1 - run:training_pause:ratio > 0)
+    unless on {{ .run }} (run:training_state:ranks unless on {{ .run }} run:training_ranks:live)
 {{- /* Once the alert fires, it takes a lasting recovery by half to end it. A pause with no reading does not. */}}
 - record: run:training_mfu_dropped:ratio
   expr: |-
@@ -29,8 +30,8 @@
 {{- /* A job that takes the name of a finished one gets a new `since`, and with it a baseline of its own. */}}
 - record: run:training_job:since
   expr: |-
-    count_values by {{ .run }} ("since", run:training_finished:timestamp or 0 * run:training_ranks:live)
-    and on {{ .run }} run:training_ranks:live
+    count_values by {{ .run }} ("since", run:training_finished:timestamp or 0 * run:training_promised_flops:rate)
+    and on {{ .run }} run:training_promised_flops:rate
 {{- /* Readings taken during a drop stay out of the baseline, so it cannot sink to meet them. So does the warm-up. */}}
 - record: run:training_mfu_healthy:ratio
   expr: |-

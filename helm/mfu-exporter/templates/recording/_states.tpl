@@ -1,9 +1,11 @@
 {{/* Which ranks are live, stalled, finished or lost. */}}
 {{- define "mfu.recording.states" }}
-{{- $live := printf `training_state{state!~"finished|failed", %s} == 1` .only }}
+{{- /* An end outweighs a live state, which lingers for minutes where series are pushed and not scraped. */}}
+{{- $ended := printf `training_state{state=~"finished|failed", %s} == 1` .only }}
+{{- $live := printf `(training_state{state!~"finished|failed", %s} == 1 unless on %s %s)` .only .rank $ended }}
 - record: run:training_state:ranks
   expr: |-
-    count by (namespace, run, state) (training_state{ {{- .only -}} } == 1)
+    count by (namespace, run, state) ({{ $live }} or {{ $ended }})
 - record: run:training_ranks:live
   expr: |-
     sum by {{ .run }} (run:training_state:ranks{state!~"finished|failed"})
@@ -37,7 +39,7 @@
     and on {{ .run }} last_over_time(run:training_ranks:seen[{{ .alerts.rankLost.forgetAfter }}])
 - record: rank:training_state:live
   expr: |-
-    max by (namespace, run, rank, state) ({{ $live }})
+    max by (namespace, run, rank, state) {{ $live }}
 - record: rank:training_lost:timestamp
   expr: |-
     (max by {{ .rank }} (last_over_time(training_alive_timestamp_seconds{ {{- .only -}} }[{{ .short }}])) or rank:training_lost:timestamp)
