@@ -146,7 +146,7 @@ class Steps:
         short = began is not None and now - began < SHORT_STEP_SECONDS and ended > TIMED_EVERY
         phases.lean = short and ended % TIMED_EVERY > 0 and not (asynchronous or given or not calls)
         phases.lean &= self._models.world_size == 1
-        if asynchronous or (not phases.lean and len(self._books.marks) > SETTLE_MARKS):
+        if asynchronous or len(self._books.marks) > SETTLE_MARKS:
             self.settle()
 
     def end_lean(self) -> None:

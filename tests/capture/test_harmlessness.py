@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import exporter
+from exporter.capture.steps import SETTLE_MARKS
 from tests.support.models import PEAK, Loop, SmallGPT, llama, mask_of, mlp, scalar, tokens, untabled_llama
 from tests.support.processes import Scrape, eventually, python
 
@@ -164,3 +165,15 @@ def test_forked_workers_neither_count_nor_hold_the_port():
         print(len(workers), held, Scrape(loop.agent.port).value("training_samples_total"))
     """)
     assert done.stdout.split() == ["4", "0", "16.0"]
+
+
+@pytest.mark.parametrize("with_loader", [False, True])
+def test_short_steps_do_not_pile_up_when_nobody_scrapes(with_loader):
+    model, batches = mlp(), [torch.ones(1, 16)] * (4 * SETTLE_MARKS)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    agent, longest = exporter.start(model, peak_flops=1e12), 0
+    for batch in DataLoader(batches, batch_size=None) if with_loader else batches:
+        model(batch).sum().backward()
+        optimizer.step()
+        longest = max(longest, len(agent._books.marks))
+    assert longest < 1.25 * SETTLE_MARKS and agent.snapshot().steps == len(batches)
