@@ -3,6 +3,7 @@
 Most of a step is sleep, standing for a GPU's work, so that a busy test machine does not look like a fault.
 """
 
+import atexit
 import itertools
 import os
 import sys
@@ -49,6 +50,8 @@ if RANK == 1:
     os.environ["FAKE_NVML_STATE"] = str(FOLDER / "fault")
 pretend_gpu()
 (FOLDER / f"{RANK}.pid").write_text(str(os.getpid()))
+# The drill scrapes twice a second. A quicker exit would let it see a sibling fail within the rules' second of doubt.
+atexit.register(time.sleep, 2)
 exporter.start(peak_flops=1e9)
 
 model = llama(num_hidden_layers=1)
