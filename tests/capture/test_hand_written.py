@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 from torch.nn.utils import parametrizations
 
 import exporter
+from tests.support.lightning_llama import LightningLlama
 from tests.support.models import MLP_SAMPLE, PEAK, Loop, SmallGPT, llama, mask_of, mlp, scalar, t_flops, tokens
 from tests.support.oracle import executed_flops
 
@@ -159,19 +160,8 @@ def test_an_optimizer_that_compiles_whole_keeps_its_one_graph(bare):
 
 
 def test_a_compiled_lightning_module():
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = llama()
-
-        def training_step(self, batch, index):
-            return self.model(**batch, labels=batch["input_ids"]).loss
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.01)
-
     torch._dynamo.reset()
-    agent, compiled = exporter.start(peak_flops=PEAK), torch.compile(Module(), backend="eager")
+    agent, compiled = exporter.start(peak_flops=PEAK), torch.compile(LightningLlama(), backend="eager")
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     loader = torch.utils.data.DataLoader([{"input_ids": ids} for ids in tokens(8, 16)], batch_size=2)
     lightning.Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(compiled, loader)

@@ -27,10 +27,6 @@ def job(folder, linger_seconds=600, scraped=True):
         yield SimpleNamespace(port=port, said=log.read_text, orders=orders, launcher=process, ranks=ranks)
 
 
-def causes(scrape):
-    return {int(sample.labels["rank"]): sample.labels["cause"] for sample in scrape.all("training_failure")}
-
-
 @pytest.mark.parametrize(("rank", "how"), [(0, signal.SIGKILL), (1, signal.SIGTERM)])
 def test_the_launcher_serves_one_scrape_that_dates_the_killed_rank_first(tmp_path, rank, how):
     with job(tmp_path) as running:
@@ -38,7 +34,7 @@ def test_the_launcher_serves_one_scrape_that_dates_the_killed_rank_first(tmp_pat
         eventually(lambda: WAITING in running.said())
         scrape = Scrape(running.port)
         assert running.launcher.wait(60) == 1 and "ChildFailedError" in running.said()
-    assert scrape.states() == {0: "failed", 1: "failed"} and causes(scrape) == {rank: how.name, 1 - rank: "torchrun"}
+    assert scrape.states() == {0: "failed", 1: "failed"} and scrape.causes() == {rank: how.name, 1 - rank: "torchrun"}
     killed, sibling = (scrape.value("training_alive_timestamp_seconds", rank=each) for each in (rank, 1 - rank))
     assert killed < sibling - 1
     assert len(scrape.samples) == 6, "it knows no counters, and must not show them as 0"

@@ -70,8 +70,7 @@ def test_one_port_serves_every_rank_through_hangs_crashes_and_takeovers(host):
     host.tell(1, "raise")
     host.processes[1].wait()
     last = host.shows(states | {1: "failed"}, seconds=5)
-    causes = {sample.labels["rank"]: sample.labels["cause"] for sample in last.all("training_failure")}
-    assert causes == {"4": "killed", "0": "killed", "1": "RuntimeError"}
+    assert last.causes() == {4: "killed", 0: "killed", 1: "RuntimeError"}
     alive = sorted(last.all("training_alive_timestamp_seconds"), key=lambda sample: sample.value)
     assert [sample.labels["rank"] for sample in alive] == ["4", "0", "1", "2"]
 

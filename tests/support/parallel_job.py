@@ -108,21 +108,12 @@ def unwatched(model):
 def lightning_ddp():
     import lightning
 
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = llama()
-
-        def training_step(self, batch, index):
-            return self.model(input_ids=batch, labels=batch).loss
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.01)
+    from tests.support.lightning_llama import LightningLlama
 
     agent = exporter.start()
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     trainer = lightning.Trainer(max_steps=2, accelerator="cpu", devices=2, strategy="ddp", **quiet)
-    trainer.fit(Module(), torch.utils.data.DataLoader(tokens(8, 64)))
+    trainer.fit(LightningLlama(), torch.utils.data.DataLoader([{"input_ids": ids} for ids in tokens(8, 64)]))
     return agent.snapshot()
 
 

@@ -116,8 +116,14 @@ class Scrape:
         assert len(found) <= 1
         return found[0].value if found else None
 
+    def _by_rank(self, name, label):
+        return {int(sample.labels["rank"]): sample.labels[label] for sample in self.all(name)}
+
     def states(self):
-        return {int(sample.labels["rank"]): sample.labels["state"] for sample in self.all("training_state")}
+        return self._by_rank("training_state", "state")
+
+    def causes(self):
+        return self._by_rank("training_failure", "cause")
 
 
 class Prometheus:
