@@ -20,7 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from trl.trainer.utils import compute_flops_per_token
 
 import exporter
-from exporter.capture.anatomy import recurrence_macs
+from exporter.introspection.module_info import recurrence_macs
 from tests.support.oracle import EAGER, executed_flops
 from tests.support.tiny import tiny_config
 

@@ -26,7 +26,7 @@ from transformers import PretrainedConfig, PreTrainedModel, Trainer, TrainingArg
 from transformers.modeling_outputs import CausalLMOutput
 
 import exporter
-from exporter.capture import active, steps
+from exporter.recording import active, step_boundary
 from tests.support.collector import accepting_collector
 from tests.support.models import mask_of, tokens
 
@@ -83,8 +83,8 @@ def with_agent():
         active.recorder = active.calls = None
         recorder._hooks.remove()
 
-    def run(short_step_seconds=steps.SHORT_STEP_SECONDS):
-        steps.SHORT_STEP_SECONDS = short_step_seconds
+    def run(short_step_seconds=step_boundary.SHORT_STEP_SECONDS):
+        step_boundary.SHORT_STEP_SECONDS = short_step_seconds
         recorder.install()
         for owner in classes:
             recorder._hooks.wrap_class(owner)

@@ -14,8 +14,8 @@ import time
 
 import torch
 
-from exporter.offline import scoring
-from exporter.offline.encoding import Encoded
+from exporter.tools.perplexity import scoring
+from exporter.tools.perplexity.encoding import Encoded
 from tests.support.processes import run
 
 BATCH_SIZE, SAMPLES = 4, 48

@@ -20,7 +20,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from exporter.devices.nvml import _READINGS, THROTTLE_BITS
-from exporter.sinks.prometheus import Page
+from exporter.sinks.prometheus.page import Page
 from tests.support.dashboards import ask, queries
 from tests.support.models import Loop, llama, mask_of, tokens
 from tests.support.processes import eventually, program, prometheus, run

@@ -9,7 +9,7 @@ import yaml
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
 from contrib.grafana import fleet, run
-from exporter.sinks.catalogue import METRICS
+from exporter.core.metrics import METRICS
 
 ROOT = Path(__file__).resolve().parents[1]
 CHART = ROOT / "helm/mfu-exporter"

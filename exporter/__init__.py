@@ -6,8 +6,8 @@ The names in `__all__` are public, as are the two callbacks in `exporter.integra
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from exporter.accounting.snapshot import Snapshot
 from exporter.api import phase, start, step, stop
+from exporter.core.snapshot import Snapshot
 from exporter.handle import Agent
 from exporter.version import __version__
 

@@ -5,22 +5,22 @@ from dataclasses import replace
 from time import perf_counter, time
 from typing import TYPE_CHECKING, Any
 
-from exporter.accounting.books import Books
-from exporter.accounting.snapshot import Snapshot
-from exporter.capture.blocks import PhaseBlock, StepBlock
-from exporter.capture.internals import compilations
-from exporter.capture.recorder import Recorder
-from exporter.devices.identify import Hardware
+from exporter.accounting.accountant import Books
+from exporter.core.snapshot import Snapshot
+from exporter.devices.hardware import Hardware
 from exporter.devices.sensors import Sensors
-from exporter.faults import Faults
 from exporter.flops.conventions import CONVENTIONS
 from exporter.handle import Agent
-from exporter.identity import Identity, identify
-from exporter.node.service import Service
+from exporter.recording.recorder import Recorder
+from exporter.recording.user_blocks import PhaseBlock, StepBlock
+from exporter.runtime.errors import Faults
+from exporter.runtime.identity import Identity, identify
 from exporter.settings import Settings, otlp_requested
+from exporter.sinks.prometheus.server import Service
+from exporter.torch_compat.private_api import compilations
 
 if TYPE_CHECKING:
-    from exporter.sinks.otlp import Otlp
+    from exporter.sinks.otlp.sink import Otlp
 
 IMPLAUSIBLE = "MFU reads {:.2f}, above the device's peak. Check peak_flops, peak_dtype and parallelism."
 
@@ -57,7 +57,7 @@ class LiveAgent(Agent):
 
     def _begin_otlp(self, meter_provider: Any) -> None:
         try:
-            from exporter.sinks.otlp import Otlp
+            from exporter.sinks.otlp.sink import Otlp
 
             self._otlp = Otlp(meter_provider, self.faults, self.snapshot)
         except ImportError as error:

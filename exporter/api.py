@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from exporter.ending import Ending, failure_of
-from exporter.faults import Faults
 from exporter.handle import Agent
-from exporter.identity import identify
+from exporter.runtime.errors import Faults
+from exporter.runtime.exit import Ending, failure_of
+from exporter.runtime.identity import identify
 
 if TYPE_CHECKING:
     from exporter.agent import LiveAgent

@@ -1,7 +1,7 @@
 """The part of an agent that users hold."""
 
-from exporter.accounting.snapshot import Snapshot
-from exporter.identity import Identity
+from exporter.core.snapshot import Snapshot
+from exporter.runtime.identity import Identity
 
 
 class Agent:

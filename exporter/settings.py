@@ -10,9 +10,9 @@ from numbers import Integral, Real
 from typing import Any
 
 from exporter.devices.peaks import checked_dtype
-from exporter.faults import Faults
 from exporter.flops.conventions import convention_named
-from exporter.identity import in_pod
+from exporter.runtime.errors import Faults
+from exporter.runtime.identity import in_pod
 
 DEFAULT_PORT = 21400
 MAX_RUN_LENGTH = 256

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 
 import exporter
-from exporter.faults import Faults
-from exporter.identity import identify
+from exporter.runtime.errors import Faults
+from exporter.runtime.identity import identify
 from exporter.settings import read_settings
 from tests.support.processes import python
 

@@ -6,9 +6,9 @@ import typer
 
 from exporter.cli.output import Json, console, print_json, progress, scaled, table
 from exporter.devices import calibration
-from exporter.devices.identify import available_devices, card_of
+from exporter.devices.hardware import available_devices, card_of
 from exporter.devices.peaks import short_dtype, table_peak
-from exporter.faults import Faults
+from exporter.runtime.errors import Faults
 
 
 def calibrate(

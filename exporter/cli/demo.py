@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from exporter import api
-from exporter.cli.jobs import History, scrape
 from exporter.cli.output import Json, console, percent, print_json, scaled
+from exporter.cli.scrape import History, scrape
 
 REFRESH_SECONDS = 1.0
 PIPED_REFRESH_SECONDS = 5.0

@@ -10,7 +10,7 @@ def doctor(as_json: Json = False) -> None:
 
     Example: mfu-exporter doctor
     """
-    from exporter.offline.checkup import findings
+    from exporter.tools.doctor import findings
 
     found = findings()
     if as_json:

@@ -9,7 +9,7 @@ from exporter.cli.output import Json, TrustRemoteCode, console, one_of, percent,
 from exporter.flops.config import load_config
 from exporter.flops.conventions import CONVENTIONS, convention_named
 from exporter.flops.formula import UnknownModelError, architecture_of
-from exporter.offline.plan import Sizing, amount, batch_figures, run_figures, sizing_of
+from exporter.tools.planning.plan import Sizing, amount, batch_figures, run_figures, sizing_of
 
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM")
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -41,7 +41,7 @@ def _sizing(name: str, seq_length: int, trust_remote_code: bool) -> Sizing:
         except UnknownModelError:
             pass
     with progress("Building the model without weights"):
-        from exporter.offline.weightless import sizing_by_building
+        from exporter.tools.planning.meta_device_sizing import sizing_by_building
 
         return sizing_by_building(name, seq_length, trust_remote_code)
 

@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from exporter.cli.output import Json, TrustRemoteCode, clean, console, one_of, percent, print_json, progress, table
-from exporter.offline.encoding import Encoder
-from exporter.offline.samples import named_dataset, read_samples
+from exporter.tools.perplexity.encoding import Encoder
+from exporter.tools.perplexity.samples import named_dataset, read_samples
 
 _MAX_EXPONENT = 700.0
 
@@ -84,9 +84,9 @@ def perplexity(
         raise ValueError(f"--output {output} must be a file in a folder that exists and can be written")
 
     with progress("Loading the model"):
-        from exporter.devices.identify import card_of
-        from exporter.faults import Faults
-        from exporter.offline import scoring
+        from exporter.devices.hardware import card_of
+        from exporter.runtime.errors import Faults
+        from exporter.tools.perplexity import scoring
 
         tokenizer, loaded = scoring.load(name, trust_remote_code)
     context = getattr(loaded.config, "max_position_embeddings", None) or cutoff_len

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from exporter.faults import Faults
+from exporter.runtime.errors import Faults
 from exporter.settings import read_settings
 
 

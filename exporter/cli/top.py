@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from exporter.cli.jobs import History, Rank, metrics_url, scrape
 from exporter.cli.output import Json, console, print_json
-from exporter.faults import Faults
+from exporter.cli.scrape import History, Rank, metrics_url, scrape
+from exporter.runtime.errors import Faults
 from exporter.settings import read_settings
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import platformdirs
 
 from exporter.devices.peaks import Peak
-from exporter.faults import log
+from exporter.runtime.errors import log
 
 FORMAT_VERSION = 1
 CPU_BUDGET_SECONDS = 0.12  # for each of two precisions

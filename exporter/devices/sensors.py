@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from exporter.faults import Faults
+from exporter.runtime.errors import Faults
 
 if TYPE_CHECKING:
     from exporter.devices.nvml import Gpu, GpuReading

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from exporter.flops.blocks import (
+from exporter.flops.config import Fields
+from exporter.flops.layers import (
     Attention,
     Block,
     Either,
@@ -17,7 +18,6 @@ from exporter.flops.blocks import (
     gated_delta_net,
     latent_attention,
 )
-from exporter.flops.config import Fields
 
 
 @dataclass(frozen=True)

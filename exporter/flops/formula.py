@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from exporter.flops import registry
-from exporter.flops.blocks import Part
 from exporter.flops.config import MAX_LAYERS, Fields, load_config, whole_number
 from exporter.flops.conventions import convention_named
 from exporter.flops.cost import CostModel, Term, merged, text_batch
 from exporter.flops.families import FAMILIES, SAME_AS, UNSUPPORTED_OPTIONS, Family
+from exporter.flops.layers import Part
 
 
 class UnknownModelError(ValueError):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from exporter.accounting.snapshot import Snapshot
-from exporter.faults import Faults
+from exporter.core.snapshot import Snapshot
+from exporter.runtime.errors import Faults
 from exporter.settings import OPTIONS, read_settings
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from exporter.devices import calibration
-from exporter.devices.identify import Card
+from exporter.devices.hardware import Card
 from exporter.devices.peaks import Peak
 
 

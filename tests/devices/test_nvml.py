@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from exporter.devices.identify import hardware_of
-from exporter.faults import Faults
+from exporter.devices.hardware import hardware_of
+from exporter.runtime.errors import Faults
 from tests.support.models import Loop, mlp
 from tests.support.nvml import pretend_gpu
 from tests.support.processes import Scrape, python
@@ -88,7 +88,7 @@ def test_an_unknown_device_has_a_rate_but_no_mfu(monkeypatch, said):
 
 
 def test_several_devices_of_one_process_sum_their_peaks(monkeypatch):
-    from exporter.capture.models import _devices_of
+    from exporter.recording.model_registry import _devices_of
 
     pretend_gpu(name="AMD Instinct MI300X", sm_count=304, replace=monkeypatch.setattr)
     monkeypatch.setattr(torch.version, "hip", "6.4")

@@ -95,7 +95,7 @@ def test_each_family_agrees_with_the_live_tree_and_with_a_trace(model_type, monk
     grown = Loop(model).step(input_ids=batch, use_cache=False)
     assert (grown.model_flops, grown.source) == (pytest.approx(expected), "formula")
     exporter.stop()
-    monkeypatch.setattr("exporter.capture.pricing.known_architecture", lambda module: None)
+    monkeypatch.setattr("exporter.counting.resolver.known_architecture", lambda module: None)
     grown = Loop(model).step(input_ids=batch, use_cache=False)
     assert (grown.model_flops, grown.source) == (pytest.approx(expected), "trace")
 

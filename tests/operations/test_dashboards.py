@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 import yaml
 
-from exporter.sinks.catalogue import METRICS
+from exporter.core.metrics import METRICS
 from tests.support.dashboards import BOARDS, PANELS, queries
 from tests.support.shared import ROOT, shared
 

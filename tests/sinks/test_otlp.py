@@ -11,7 +11,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import Gauge, InMemoryMetricReader, Sum
 
 import exporter
-from exporter.sinks.catalogue import METRICS
+from exporter.core.metrics import METRICS
 from tests.support.models import Loop, llama, mlp, t_flops, tokens
 from tests.support.processes import Scrape, background, eventually, free_port, python
 
@@ -105,7 +105,7 @@ def test_a_collector_that_never_answers_does_not_hold_the_exit(protocol):
 
 
 def test_otlp_is_off_unless_asked_and_a_missing_sdk_costs_one_warning(monkeypatch, said):
-    monkeypatch.setitem(sys.modules, "exporter.sinks.otlp", None)
+    monkeypatch.setitem(sys.modules, "exporter.sinks.otlp.sink", None)
     exporter.start()
     exporter.stop()
     assert not said()

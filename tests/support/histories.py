@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from exporter.accounting.records import PHASES
+from exporter.core.records import PHASES
 
 SCRAPE_SECONDS = 15
 PEAK = 1e15

@@ -16,8 +16,8 @@ def build(folder):
 
 def pretend_gpu(uuid="aaaa", name="as torch names it", sm_count=132, replace=setattr):
     """The agent identifies a CUDA device, while the model still computes on the CPU."""
-    from exporter.devices import identify
+    from exporter.devices import hardware
 
-    properties, real = SimpleNamespace(uuid=uuid, name=name, multi_processor_count=sm_count), identify.card_of
+    properties, real = SimpleNamespace(uuid=uuid, name=name, multi_processor_count=sm_count), hardware.card_of
     replace(torch.cuda, "get_device_properties", lambda device: properties)
-    replace(identify, "card_of", lambda device, faults: real(torch.device("cuda", 0), faults))
+    replace(hardware, "card_of", lambda device, faults: real(torch.device("cuda", 0), faults))

@@ -45,7 +45,7 @@ def _watch_launches(module: Any) -> None:
     def launch_agent(*args: Any, **kwargs: Any) -> Any:
         # A launcher whose Python lacks the package does without. If its ranks lack it too, they say so.
         with suppress(Exception):
-            from exporter.node.launcher import watch
+            from exporter.sinks.prometheus.torchrun import watch
 
             watch()
         return original(*args, **kwargs)

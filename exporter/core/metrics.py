@@ -1,0 +1,134 @@
+"""Every metric, once. Prometheus, OTLP and the reference page are all made from this table."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from time import time
+from typing import Literal
+
+from exporter.core.snapshot import Snapshot
+
+Kind = Literal["gauge", "counter", "histogram"]
+Points = Iterable[tuple[tuple[str, ...], float]]  # (values of the metric's own labels, value)
+
+INFO_LABELS = ("model", "convention", "flops_source", "peak_source", "dtype", "peak_dtype", "device", "version")
+# What Prometheus appends to an OTLP name for each unit. Units in braces add nothing.
+_SUFFIXES = {"1": "_ratio", "s": "_seconds", "By": "_bytes", "W": "_watts", "J": "_joules", "Hz": "_hertz"}
+_SUFFIXES |= {"Cel": "_celsius", "{flop}/s": "_per_second"}
+
+
+@dataclass(frozen=True)
+class Metric:
+    otel_name: str
+    kind: Kind
+    unit: str
+    help: str
+    points: Callable[[Snapshot], Points]
+    labels: tuple[str, ...] = ()
+
+    @cached_property
+    def name(self) -> str:
+        return self.otel_name.replace(".", "_") + _SUFFIXES.get(self.unit, "") + "_total" * (self.kind == "counter")
+
+
+def _field(otel_name: str, kind: Kind, unit: str, name: str, help: str) -> Metric:
+    read = attrgetter(name)
+    return Metric(otel_name, kind, unit, help, lambda s: () if (value := read(s)) is None else (((), value),))
+
+
+def _by_label(values: Mapping[str, float]) -> Points:
+    return [((label,), value) for label, value in values.items()]
+
+
+def _alive_at(snapshot: Snapshot) -> Points:
+    moment = {"finished": None, "failed": snapshot.failure_timestamp}.get(snapshot.state, time())
+    return () if moment is None else (((), moment),)
+
+
+def _gpu(otel_name: str, kind: Kind, unit: str, key: str, help: str) -> Metric:
+    def points(snapshot: Snapshot) -> Points:
+        return [((uuid,), values[key]) for uuid, values in snapshot.gpus.items() if key in values]
+
+    return Metric(f"training.gpu.{otel_name}", kind, unit, help, points, ("gpu_uuid",))
+
+
+def _process(otel_name: str, kind: Kind, unit: str, key: str, help: str) -> Metric:
+    def points(snapshot: Snapshot) -> Points:
+        own = (("main", key), ("workers", f"worker_{key}"))
+        return [((process,), snapshot.process[name]) for process, name in own if name in snapshot.process]
+
+    return Metric(f"training.process.{otel_name}", kind, unit, help, points, ("process",))
+
+
+# fmt: off
+STEP_DURATION = Metric(
+    "training.step.duration", "histogram", "s", "Wall time from one step's end to the next.", lambda s: ())
+FATE = (
+    Metric("training.state", "gauge", "", "What the process is doing now.", lambda s: [((s.state,), 1)], ("state",)),
+    Metric("training.failure", "gauge", "", "Present only once the rank has failed, to say how.",
+           lambda s: [((s.failure,), 1)] if s.failure else (), ("cause",)),
+    Metric("training.alive.timestamp", "gauge", "s",
+           "Unix time at which the rank was last known to be running: now, or just before it failed.", _alive_at),
+)
+METRICS = (
+    _field("training.mfu", "gauge", "1", "mfu",
+           "Model FLOPs over promised FLOPs, for the last minute's steps. It falls while a step is overdue."),
+    _field("training.hfu", "gauge", "1", "hfu", "The same for executed FLOPs, with padding and recomputation."),
+    _field("training.achieved_flops", "gauge", "{flop}/s", "achieved_flops_per_second", "MFU's numerator."),
+    _field("training.peak_flops", "gauge", "{flop}/s", "peak_flops_per_second", "MFU's denominator."),
+    # With a real unit this would share the counter's name, or get its suffix twice.
+    _field("training.tokens.per_second", "gauge", "{token_per_second}", "tokens_per_second", "Real tokens a second."),
+    _field("training.goodput", "gauge", "1", "goodput", "Share of wall time in forward, backward and optimizer."),
+    _field("training.padding", "gauge", "1", "padding_share", "Share of executed FLOPs spent on padding."),
+    _field("training.recomputation", "gauge", "1", "recomputation_share",
+           "Share of executed FLOPs spent on recomputation."),
+    _field("training.mfu.implausible", "gauge", "", "implausible", "1 while MFU is above what the device can do."),
+    Metric("training.mfu.unavailable", "gauge", "", "Present only while MFU is absent, to say why.",
+           lambda s: [((s.unavailable,), 1)] if s.unavailable else (), ("reason",)),
+    *FATE,
+    Metric("training.info", "gauge", "", "How the number was made.",
+           lambda s: [(tuple(s.info.get(label, "") for label in INFO_LABELS), 1)], INFO_LABELS),
+    _field("training.world_size", "gauge", "{rank}", "world_size", "Ranks in the job."),
+    _field("training.devices", "gauge", "{device}", "devices", "Devices that this rank computes on."),
+    _field("training.model_flops", "counter", "{flop}", "model_flops", "FLOPs that the real tokens needed."),
+    _field("training.promised_flops", "counter", "{flop}", "promised_flops",
+           "Peak times step wall time. It advances only with the model FLOPs."),
+    _field("training.padding_flops", "counter", "{flop}", "padding_flops", "FLOPs spent on padding."),
+    _field("training.recomputed_flops", "counter", "{flop}", "recomputed_flops",
+           "FLOPs run again by activation checkpointing."),
+    _field("training.tokens", "counter", "{token}", "tokens", "Real tokens."),
+    _field("training.padding_tokens", "counter", "{token}", "padding_tokens", "Padded slots."),
+    _field("training.samples", "counter", "{sample}", "samples", "Samples. Each packed document is one."),
+    _field("training.steps", "counter", "{step}", "steps", "Optimizer updates."),
+    STEP_DURATION,
+    _field("training.last_step.timestamp", "gauge", "s", "last_step_timestamp", "Unix time of the last step's end."),
+    Metric("training.phase", "counter", "s", "Wall time by phase. It advances when a step ends.",
+           lambda s: _by_label(s.phase_seconds), ("phase",)),
+    _field("training.sync_wait", "counter", "s", "sync_wait_seconds",
+           "Time within the phases spent waiting for other ranks. The slowest rank waits least."),
+    _field("training.sync_waiting", "gauge", "", "sync_waiting", "1 while the host is waiting for other ranks."),
+    _field("training.gc_pause", "counter", "s", "gc_seconds", "Time in Python's garbage collector."),
+    _field("training.recompilations", "counter", "{compilation}", "recompilations",
+           "Times that torch.compile compiled a function again."),
+    _field("training.loss", "gauge", "", "loss", "This rank's loss in the last step."),
+    _field("training.perplexity", "gauge", "", "perplexity", "The exponential of a language model's loss."),
+    Metric("training.agent.errors", "counter", "{error}", "Errors that the agent caught in itself.",
+           lambda s: _by_label(s.errors), ("component",)),
+    _gpu("power", "gauge", "W", "power_watts", "Power draw."),
+    _gpu("power_limit", "gauge", "W", "power_limit_watts", "Enforced power limit."),
+    _gpu("energy", "counter", "J", "energy_joules", "Energy used since the driver was loaded."),
+    _gpu("clock", "gauge", "Hz", "clock_hertz", "SM clock."),
+    _gpu("max_clock", "gauge", "Hz", "max_clock_hertz", "Highest SM clock."),
+    _gpu("temperature", "gauge", "Cel", "temperature_celsius", "Die temperature."),
+    _gpu("memory_used", "gauge", "By", "memory_used_bytes", "Device memory in use."),
+    _gpu("memory_capacity", "gauge", "By", "memory_capacity_bytes", "Device memory installed."),
+    _gpu("tensor_active", "gauge", "1", "tensor_active_ratio",
+         "Share of time with the tensor pipes busy, on Hopper and later: the hardware's own view of HFU."),
+    Metric("training.gpu.throttled", "gauge", "", "1 while the clock is lowered for this reason.",
+           lambda s: [((uuid, why), on) for uuid, reasons in s.gpu_throttling.items() for why, on in reasons.items()],
+           ("gpu_uuid", "reason")),
+    _process("cpu", "counter", "s", "cpu_seconds", "CPU time of the training process, and of its loader workers."),
+    _process("memory", "gauge", "By", "memory_bytes", "Resident memory of the training process, and of its workers."),
+)
+# fmt: on

@@ -1,0 +1,277 @@
+"""Pricing a model from its module tree, without running it.
+
+For a family in the formula table this is exact: the table vouches for the layers and gives their attention,
+and the tree says what is frozen or adapted. For any other model it is an estimate.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from exporter.flops.cost import DECODER, FREE, MEDIA, TEXT, CostModel, Term, Unit, merged
+from exporter.flops.formula import Architecture, terms_of
+from exporter.flops.layers import Pairs
+from exporter.introspection import module_info
+from exporter.introspection.discovery import runs_its_model_once
+from exporter.torch_compat import private_api
+
+_TOWERS = re.compile(r"vision(_tower|_model|_encoder)?|visual|audio_tower|multi_modal_projector|vpm|resampler")
+_HEADS = re.compile(r"lm_head|embed_out|score|cls|classifier|pooler|qa_outputs")
+_FIRST = ("input_layernorm", "ln_1", "attention_layernorm", "attention_norm")  # registered late, but run first
+_SIDE_BY_SIDE = ("up_proj", "gate_up_proj", "w3", "wi_1", "experts")  # siblings of these share one input
+_LAST = ("down_proj", "w2", "wo")
+
+
+@dataclass(frozen=True)
+class _Place:
+    stream: str
+    unit: Unit = "token"
+    share: float = 1  # of the tokens that come here
+    recomputed: bool = False
+    checkpoints_layers: bool = False
+    adapter: bool = False
+    in_head: bool = False
+    layer: int | None = None
+
+
+class Survey:
+    """Each `_visit` takes and returns whether the activations at that point need a gradient."""
+
+    def __init__(
+        self,
+        root: nn.Module,
+        streams: Collection[str],
+        known: Architecture | None,
+        input_needs_gradient: bool = False,
+        tensor_parallel: int = 1,
+        patched_input: bool = False,
+    ) -> None:
+        self._root, self._streams, self._known, self._tensor = root, streams, known, tensor_parallel
+        self._config = module_info.config_of(root)
+        self._causal = module_info.predicts_next_token(root)
+        self._head = module_info.output_head(root)
+        self._pooled = any(re.search("(Sequence|Image)Class|MultipleChoice", type(m).__name__) for m in root.modules())
+        self._terms: list[Term] = []
+        self._layer_weights: dict[int, float] = defaultdict(float)
+        self._patch = 1 if patched_input else 0  # values of the media input in one of its tokens
+        self._as_in_table = known is not None and set(streams) == {TEXT} and runs_its_model_once(root)
+        self._priceable = True
+        self._frozen = self._sliced = False
+        self.core_parameters = 0.0
+        self.embedding_weights = math.prod(module_info.token_table(root))
+        self._visit("", root, _Place(TEXT if TEXT in streams else MEDIA), input_needs_gradient)
+
+    def _layer_ratios(self) -> list[float]:
+        """For each layer found, its weights over the table's."""
+        layers = self._known.layers if self._known else ()
+        return [
+            found / sum(part.weights for part in layers[layer]) if layer < len(layers) else math.inf
+            for layer, found in self._layer_weights.items()
+        ]
+
+    @property
+    def exact(self) -> bool:
+        ratios = self._layer_ratios()
+        return self._as_in_table and bool(ratios) and all(math.isclose(ratio, 1) for ratio in ratios)
+
+    @property
+    def narrower_than_config(self) -> bool:
+        return self._known is not None and any(ratio < 0.99 for ratio in self._layer_ratios())
+
+    def cost_model(self) -> CostModel | None:
+        terms, source = merged(self._terms), "formula" if self.exact else "estimate"
+        if self._tensor > 1 and self._known is not None and self.narrower_than_config:
+            parts = [part for layer in self._layer_weights for part in self._known.layers[layer]]
+            terms = terms_of(parts + [self._known.head] * (self._head is not None))
+            source = "estimate" if self._frozen else "formula"
+        elif self._tensor > 1 and self._known is None and not self._sliced:
+            # Plain weights under tensor parallelism can only be this rank's slices.
+            terms = tuple(
+                replace(t, flops=t.flops * self._tensor, recomputed=t.recomputed * self._tensor) for t in terms
+            )
+        if not self._priceable:
+            return None
+        if not terms:
+            return FREE
+        return CostModel(terms, source, self.embedding_weights, round(self.core_parameters))
+
+    def _bill(
+        self, place: _Place, macs: float, gradients: int, pairs: Pairs | None = None, keys: str | None = None
+    ) -> None:
+        flops = 2 * macs * place.share
+        if place.stream == MEDIA and place.unit != "sample":
+            flops /= (self._patch or 1) ** (2 if pairs and not keys else 1)
+        term = Term(place.unit, flops * (1 + gradients), flops * place.recomputed, place.stream)
+        if pairs:
+            term = replace(term, unit="pair", keys=keys, causal=pairs.causal and not keys, window=pairs.window)
+        self._terms.append(term)
+
+    def _weight(self, place: _Place, size: float, trained: bool, flowing: bool) -> bool:
+        self._bill(place, size, trained + flowing)
+        self._frozen |= not trained
+        if place.stream != MEDIA and not place.adapter:
+            if place.layer is not None:
+                self._layer_weights[place.layer] += size * place.share
+            elif not place.in_head:
+                self._as_in_table = False
+        if not place.in_head:
+            self.core_parameters += size * place.share
+        return flowing or trained
+
+    def _visit(self, name: str, module: nn.Module, place: _Place, flowing: bool) -> bool:
+        if place.stream != MEDIA and _TOWERS.fullmatch(name):
+            if MEDIA not in self._streams:
+                return flowing
+            return self._visit(name, module, replace(place, stream=MEDIA), False) or flowing
+        place = self._place_of(name, module, place)
+        if module_info.is_lookup(module):
+            return flowing or module_info.is_trained(module)
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) and name != "experts":
+            return self._visit_list(module, place, flowing)
+        if "base_layer" in dict(private_api.children(module)):
+            return self._visit_adapted(module, place, flowing)
+        after = self._visit_own(module, place, flowing)
+        if (
+            pairs := module_info.attention_pairs(module, self._config, self._causal or place.stream == DECODER)
+        ) is not None:
+            return self._visit_attention(name, module, place, flowing, pairs) or after
+        if macs := module_info.recurrence_macs(module):
+            self._bill(place, macs, 2 * (after or any(parameter.requires_grad for parameter in module.parameters())))
+        children = sorted(module_info.used_children(module), key=lambda item: item[0] not in _FIRST)
+        side_by_side = name == "experts" or any(child in _SIDE_BY_SIDE for child, _ in children)
+        for child_name, child in sorted(children, key=lambda item: side_by_side and item[0] in _LAST):
+            after |= self._visit(
+                child_name, child, place, flowing if side_by_side and child_name not in _LAST else after
+            )
+        return after
+
+    def _place_of(self, name: str, module: nn.Module, place: _Place) -> _Place:
+        if name == "prompt_encoder":
+            self._as_in_table = False
+        if name == "decoder" and DECODER in self._streams:
+            place = replace(place, stream=DECODER)
+        if place.layer is None and (_HEADS.fullmatch(name) or module is self._head):
+            once = name == "pooler" or (name == "classifier" and self._pooled)
+            unit: Unit = "sample" if once else "logit" if module is self._head else place.unit
+            stream = DECODER if DECODER in self._streams else place.stream
+            place = replace(place, in_head=True, unit=unit, stream=stream)
+        if name == "experts":
+            count = module_info.expert_count(module)
+            chosen = module_info.experts_per_token(*self._root.modules())
+            place = replace(place, share=chosen / count if chosen and count else 1)
+        if module_info.named(module, "CheckpointWrapper"):
+            return replace(place, recomputed=True)
+        if vars(module).get("gradient_checkpointing") is True and module.training:
+            return replace(place, checkpoints_layers=True, recomputed=place.layer is not None)
+        return place
+
+    def _visit_list(self, module: nn.Module, place: _Place, flowing: bool) -> bool:
+        for name, child in private_api.children(module):
+            inner = place
+            if place.layer is None and not place.in_head and name.isdigit():
+                indices = (vars(part).get("layer_idx") for part in child.modules())
+                inner = replace(
+                    place,
+                    layer=next((index for index in indices if type(index) is int), int(name)),
+                    recomputed=place.recomputed
+                    or (vars(child).get("gradient_checkpointing", place.checkpoints_layers) is True and child.training),
+                )
+            flowing = self._visit(name, child, inner, flowing)
+        return flowing
+
+    def _visit_own(self, module: nn.Module, place: _Place, flowing: bool) -> bool:
+        own = [parameter for parameter in private_api.parameter_table(module).values() if parameter is not None]
+        weights = dict(module_info.matrices(module))
+        slices = self._tensor if module_info.is_shard(module) else 1
+        self._sliced |= slices > 1 or any(hasattr(parameter, "placements") for parameter in own)
+        if shape := module_info.linear_shape(module):
+            self._patch = self._patch or (shape[0] if place.stream == MEDIA else 0)
+            self._weight(place, slices * shape[0] * shape[1], module_info.is_trained(module), flowing)
+            weights["weight"] = private_api.parameter_table(module).get("weight")
+            return self._count_vectors(own, weights, place) or flowing or module_info.is_trained(module)
+        if module_info.is_convolution(module) and place.stream == MEDIA:
+            if self._patch > 1 or module.kernel_size != module.stride:
+                self._priceable = False  # its cost depends on sizes that only running the model shows
+            elif not self._patch:
+                self._patch = math.prod(module_info.logical_shape(module.weight)[1:])
+        after = flowing
+        for name, weight in weights.items():
+            size = slices * math.prod(module_info.logical_shape(weight))
+            after |= self._weight(place, size, weight.requires_grad, after if name in _LAST else flowing)
+        return self._count_vectors(own, weights, place) or after
+
+    def _count_vectors(self, own: list[nn.Parameter], weights: dict[str, object], place: _Place) -> bool:
+        """Adds the biases and norms to the parameter count, and says whether any is trained."""
+        vectors = [parameter for parameter in own if not any(parameter is weight for weight in weights.values())]
+        if not place.in_head:
+            self.core_parameters += place.share * sum(
+                math.prod(module_info.logical_shape(vector)) for vector in vectors
+            )
+        return any(vector.requires_grad for vector in vectors)
+
+    def _visit_adapted(self, module: nn.Module, place: _Place, flowing: bool) -> bool:
+        parts = dict(private_api.children(module))
+        base = parts["base_layer"]
+        after = self._visit("base_layer", base, place, flowing)
+        if (
+            not isinstance(parts.get("lora_A"), nn.ModuleDict)
+            or len(getattr(module, "lora_magnitude_vector", ()))
+            or not module_info.linear_shape(base)
+        ):
+            self._as_in_table = False
+        for adapter in getattr(module, "active_adapters", ()):
+            through = flowing
+            for table in ("lora_A", "lora_B"):
+                if table in parts and (half := dict(private_api.children(parts[table])).get(adapter)) is not None:
+                    through = self._visit(table, half, replace(place, adapter=True), through)
+            after |= through
+        return after or any(parameter.requires_grad for parameter in module.parameters())
+
+    def _visit_attention(self, name: str, module: nn.Module, place: _Place, flowing: bool, pairs: Pairs) -> bool:
+        cross = DECODER in self._streams and module_info.is_cross_attention(name, module)
+        keys = (TEXT if TEXT in self._streams else MEDIA) if cross else None
+        own = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+        needs = dict.fromkeys("qkv", flowing or (own and isinstance(module, nn.MultiheadAttention)))
+        later = []
+        for child_name, child in module_info.used_children(module):
+            branches = _branches(child_name.lower())
+            if not branches:
+                later.append((child_name, child))
+                continue
+            inner = replace(place, stream=keys) if keys and "q" not in branches else place
+            after = self._visit(child_name, child, inner, needs[branches[0]])
+            needs.update({branch: needs[branch] or after for branch in branches})
+
+        if self._known is not None and place.stream == TEXT and place.layer is not None:
+            layers = self._known.layers[place.layer : place.layer + 1]
+            pairs = next((part.pairs for layer in layers for part in layer if part.pairs), pairs)
+        elif any(map(module_info.is_shard, module.modules())):
+            pairs = replace(pairs, qk=pairs.qk * self._tensor, v=pairs.v * self._tensor)
+        if place.stream == MEDIA:
+            pairs = replace(pairs, causal=False, window=None)
+        scores = needs["q"] or needs["k"] or own
+        self._bill(place, pairs.qk, needs["q"] + needs["k"], pairs, keys)
+        self._bill(place, pairs.v, scores + needs["v"], pairs, keys)
+        flowing = scores or needs["v"]
+        for child_name, child in later:
+            flowing = self._visit(child_name, child, place, flowing)
+        return flowing
+
+
+def _branches(name: str) -> str:
+    """Which of queries, keys and values pass through an attention layer's child."""
+    stem = re.sub(r"_?(layer)?norm$", "", name)
+    for pattern, branches in (
+        (module_info.FUSED_NAMES, "qkv"),
+        (module_info.QUERY_NAMES, "q"),
+        (module_info.KEY_NAMES, "k"),
+        (module_info.VALUE_NAMES, "v"),
+        (module_info.KEY_VALUE_NAMES, "kv"),
+    ):
+        if pattern.fullmatch(stem):
+            return branches
+    return ""

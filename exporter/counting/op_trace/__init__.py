@@ -1,0 +1,1 @@
+"""Counting FLOPs from the operations of one live forward."""

@@ -1,0 +1,69 @@
+"""What a watched forward cannot show: products hidden in kernels, and those that backward never reached."""
+
+import math
+from dataclasses import replace
+
+from torch import nn
+
+from exporter.counting.op_trace.provenance import Matrix
+from exporter.counting.op_trace.scaling import Seen
+from exporter.introspection import module_info
+from exporter.torch_compat import private_api
+
+
+def size_and_training(matrix: Matrix, root: nn.Module) -> tuple[float, bool]:
+    """The weights of `matrix` that one token meets, and whether they are trained."""
+    if shape := module_info.linear_shape(matrix.module):
+        return math.prod(shape), module_info.is_trained(matrix.module)
+    parameter = getattr(matrix.module, matrix.name)
+    full = module_info.logical_shape(parameter)
+    chosen = module_info.experts_per_token(matrix.module, *root.modules()) if is_expert_stack(matrix) else 0
+    return math.prod(full) * (chosen / full[0] if chosen else 1), parameter.requires_grad
+
+
+def is_expert_stack(matrix: Matrix) -> bool:
+    parameter = private_api.parameter_table(matrix.module).get(matrix.name)
+    stacked = parameter is not None and len(module_info.logical_shape(parameter)) == 3
+    return stacked and not module_info.is_convolution(matrix.module)
+
+
+def is_once_per_row(matrix: Matrix) -> bool:
+    """Whether the kind of layer leaves no doubt that each row of its input meets the weight once."""
+    module = matrix.module
+    return (
+        bool(module_info.linear_shape(module))
+        or isinstance(module, nn.RNNBase | nn.RNNCellBase)
+        or is_expert_stack(matrix)
+    )
+
+
+def got_gradient(matrix: Matrix) -> bool:
+    """Whether the step's backward reached a weight that the forward seemed not to multiply."""
+    parameter = private_api.parameter_table(matrix.module).get(matrix.name)
+    if parameter is None or not parameter.is_leaf or parameter.grad is None:
+        return False
+    return bool(module_info.linear_shape(matrix.module)) or not matrix.used_plainly
+
+
+def _missed_by_backward(seen: Seen) -> bool | None:
+    """None unless the product's weights are plain trained parameters."""
+    parameters = [private_api.parameter_table(matrix.module).get(matrix.name) for matrix in seen.matrices]
+    trained = [each for each in parameters if each is not None and each.is_leaf and each.requires_grad]
+    trained = list(filter(private_api.keeps_own_gradient, trained))
+    return all(each.grad is None for each in trained) if trained else None
+
+
+def without_unused_gradients(products: list[Seen]) -> list[Seen]:
+    """A branch that the loss does not depend on, such as an unused pooler, runs forward only."""
+    missed = list(map(_missed_by_backward, products))
+    if missed.count(True) >= missed.count(False):  # the gradients are kept elsewhere, or already freed
+        return products
+    layers = {seen.layer for seen in products if seen.layer}
+    reached = {
+        seen.layer for seen, skipped in zip(products, missed, strict=True) if seen.kind == "weight" and not skipped
+    }
+    dead = {seen.layer for seen, skipped in zip(products, missed, strict=True) if skipped} & layers - reached
+    return [
+        replace(seen, gradients=0) if skipped or seen.layer in dead else seen
+        for seen, skipped in zip(products, missed, strict=True)
+    ]

@@ -1,0 +1,127 @@
+"""What each tensor of a watched forward was made from."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from exporter.flops.cost import DECODER, MEDIA, TEXT
+from exporter.introspection import module_info
+from exporter.torch_compat import private_api
+
+STREAM_BITS = {DECODER: 1, TEXT: 2, MEDIA: 4}  # a tensor made from several belongs to the first
+ACTIVATION = 8  # made from some other input, or by a product
+_SELECTS = frozenset(("__getitem__", "index_select"))
+_FROM_FIRST = frozenset(("to", "type_as", "expand_as", "view_as", "reshape_as"))
+_CUTS_GRADIENT = frozenset(("detach", "data", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones"))
+
+
+@dataclass(eq=False)
+class Matrix:
+    """A weight that is meant for a product."""
+
+    module: nn.Module
+    name: str
+    path: str
+    billed: bool = False
+    used_plainly: bool = False  # added to an activation, say, as a position table is
+
+
+class Origin(NamedTuple):
+    streams: int = 0
+    weights: frozenset[Matrix | None] = frozenset()  # None stands for any other parameter
+    gradient: bool = False
+
+    @property
+    def is_weight(self) -> bool:
+        return bool(self.weights) and not self.streams
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [matrix for matrix in self.weights if matrix is not None]
+
+    @property
+    def stream(self) -> str | None:
+        return next((name for name, bit in STREAM_BITS.items() if self.streams & bit), None)
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+        elif isinstance(value, dict):
+            yield from tensors_in(value.values())
+
+
+class Lineage:
+    def __init__(self, root: nn.Module) -> None:
+        self.matrices: dict[int, list[Matrix]] = {}  # by the id of their module
+        self._root = root
+        # Parameters are held strongly: torch refuses to swap a tensor that has a weak reference.
+        self._parameters: dict[int, tuple[Tensor, Origin]] = {}
+        self._others: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
+        for path, module in root.named_modules():
+            names = (
+                ["weight"] if module_info.linear_shape(module) else [name for name, _ in module_info.matrices(module)]
+            )
+            self.matrices[id(module)] = [Matrix(module, name, f"{path}.{name}".lstrip(".")) for name in names]
+        for module in root.modules():
+            self.learn_weights(module)
+
+    def learn_weights(self, module: nn.Module) -> None:
+        """Again as each module is called, since sharding swaps its tensors just before."""
+        for matrix in self.matrices.get(id(module), ()):
+            tensor = private_api.parameter_table(module).get(matrix.name, vars(module).get(matrix.name))
+            if isinstance(tensor, Tensor):
+                sharing = self._parameters[id(tensor)][1].weights if id(tensor) in self._parameters else frozenset()
+                self._parameters[id(tensor)] = tensor, Origin(0, sharing | {matrix}, tensor.requires_grad)
+
+    def of(self, tensor: Tensor) -> Origin:
+        if id(tensor) in self._parameters:
+            return self._parameters[id(tensor)][1]
+        held = self._others.get(id(tensor))
+        if held is not None and held[0]() is tensor:
+            return held[1] if held[1].gradient or not tensor.requires_grad else held[1]._replace(gradient=True)
+        if isinstance(tensor, nn.Parameter):
+            if tensor.ndim > 1:
+                for module in self._root.modules():
+                    if any(own is tensor for own in private_api.parameter_table(module).values()):
+                        self.learn_weights(module)
+            origin = Origin(0, frozenset((None,)), tensor.requires_grad)
+            return self._parameters.setdefault(id(tensor), (tensor, origin))[1]
+        return Origin(gradient=tensor.requires_grad)
+
+    def of_all(self, values: Iterable[Any]) -> Origin:
+        streams, weights, gradient = 0, frozenset[Matrix | None](), False
+        for tensor in tensors_in(values):
+            origin = self.of(tensor)
+            streams, weights, gradient = streams | origin.streams, weights | origin.weights, gradient or origin.gradient
+        return Origin(streams, weights, gradient)
+
+    def tag(self, tensor: Tensor, origin: Origin) -> None:
+        if id(tensor) not in self._parameters and not isinstance(tensor, nn.Parameter):
+            self._others[id(tensor)] = weakref.ref(tensor), origin
+
+    def follow(self, name: str, inputs: tuple[Any, ...], result: Any, tracks_gradient: bool, product: bool) -> None:
+        """Tags what an operation made. With `tracks_gradient`, autograd is off only until a later replay."""
+        made = [inputs[0]] if name == "__setitem__" else list(tensors_in((result,)))
+        if not made:
+            return
+        origin = self.of_all(inputs[:1] if name in _FROM_FIRST else inputs)
+        if name in _SELECTS and (table := self.of(inputs[0])).matrices and inputs[0].ndim > 2 and table.is_weight:
+            origin = table  # choosing experts
+        elif origin.streams or product:
+            for matrix in origin.matrices:
+                matrix.used_plainly = True
+            origin = Origin(origin.streams | ACTIVATION, gradient=origin.gradient)
+        flows = tracks_gradient and origin.gradient and name not in _CUTS_GRADIENT
+        for tensor in made:
+            self.tag(tensor, origin._replace(gradient=flows and tensor.is_floating_point()))
+        if (name == "__setitem__" or name.endswith("_")) and inputs and made[0] is inputs[0]:
+            base = private_api.base_of(made[0])
+            if base is not None and origin.streams:
+                self.tag(base, Origin(self.of(base).streams | origin.streams, gradient=flows))

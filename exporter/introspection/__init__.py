@@ -1,0 +1,1 @@
+"""Reading models and batches, without running them."""

@@ -1,0 +1,248 @@
+"""Recognising the parts of a live model from their attributes, with no knowledge of any one class."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from exporter.flops.layers import Pairs, delta_rule_macs, state_space_macs
+from exporter.torch_compat import private_api
+
+QUERY_NAMES = re.compile(r"(q|query|wq|to_q|w_q)(_[ab])?(_proj|_lin)?")
+KEY_NAMES = re.compile(r"(k|key|wk|to_k|w_k)(_proj|_lin)?")
+VALUE_NAMES = re.compile(r"(v|value|wv|to_v|w_v)(_proj|_lin)?")
+KEY_VALUE_NAMES = re.compile(r"(kv|wkv|to_kv)(_.*)?")
+FUSED_NAMES = re.compile(r"c_attn|(to_|w|linear_)?qkv(_proj)?|query_key_value|w_pack")
+OUT_NAMES = re.compile(r"o|wo|w_o|(o|out|output|c|linear)_proj|out_lin|to_out|proj|dense|out|output")
+_NOT_A_MATRIX = re.compile(r"bias|A_log|(^|_)pos|token|embedding_A|gamma|scale|time_|table")
+_SHARD_CLASSES = re.compile(r"(Column|Row|Vocab|Colwise|Rowwise|Tensor)Parallel|LinearAllreduce|ParallelLinear")
+_TOP_K_FIELDS = ("num_experts_per_tok", "moe_topk", "moe_k", "moe_top_k", "top_k_experts", "num_experts_per_token")
+
+
+def whole(owner: object, *names: str) -> int:
+    """The first of these attributes that is a positive whole number, or 0."""
+    own = vars(owner) if isinstance(owner, nn.Module) else None
+    for name in names:
+        # A module raises for an attribute that it lacks, which is slow over thousands of them.
+        value = getattr(owner, name, None) if own is None or name in own or hasattr(type(owner), name) else None
+        if type(value) is int and value > 0:
+            return value
+    return 0
+
+
+def named(thing: object, *class_names: str) -> bool:
+    """Like isinstance, for classes of packages that may not be installed."""
+    return any(base.__name__ in class_names for base in type(thing).__mro__)
+
+
+def config_of(module: nn.Module) -> Any:
+    config = getattr(module, "config", None)
+    return config if isinstance(getattr(config, "model_type", None), str) else None
+
+
+def is_lookup(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or bool(whole(module, "num_embeddings"))
+
+
+def is_convolution(module: nn.Module) -> bool:
+    return named(module, "_ConvNd")
+
+
+def is_shard(module: nn.Module) -> bool:
+    """Whether the module says that it holds one rank's slice of a tensor-parallel weight."""
+    weight = private_api.parameter_table(module).get("weight")
+    if hasattr(weight, "placements"):
+        return False
+    return bool(getattr(weight, "tensor_model_parallel", False) or _SHARD_CLASSES.search(type(module).__name__))
+
+
+def linear_shape(module: nn.Module) -> tuple[int, int] | None:
+    """(inputs, outputs) of a linear layer, however its weight is stored: packed, flattened or partitioned."""
+    inputs, outputs = (
+        whole(module, "in_features", "infeatures", "nx"),
+        whole(module, "out_features", "outfeatures", "nf"),
+    )
+    weight: Any = private_api.parameter_table(module).get("weight")
+    if not (inputs and outputs) and (weight is None or weight.ndim != 2):
+        return None
+    plain = (
+        weight is not None and weight.ndim == 2 and weight.is_floating_point() and not hasattr(weight, "quant_state")
+    )
+    if plain and ((inputs and outputs and weight.shape[1] > 1) or (is_shard(module) and not is_lookup(module))):
+        return (weight.shape[0], weight.shape[1]) if hasattr(module, "nf") else (weight.shape[1], weight.shape[0])
+    wraps_another = any(whole(child, "in_features", "nx") for _, child in private_api.children(module))
+    if (
+        not inputs
+        or not outputs
+        or (weight is None and (wraps_another or "base_layer" in dict(private_api.children(module))))
+    ):
+        return None
+    return None if weight is not None and weight.ndim > 2 else (inputs, outputs)
+
+
+def projection_shape(module: nn.Module) -> tuple[int, int] | None:
+    """The same, through an adapter's wrapper."""
+    return next(filter(None, map(linear_shape, module.modules())), None)
+
+
+def logical_shape(parameter: Any) -> tuple[int, ...]:
+    quantised = getattr(getattr(parameter, "quant_state", None), "shape", None)
+    return tuple(getattr(parameter, "ds_shape", None) or quantised or parameter.shape)
+
+
+def is_trained(module: nn.Module) -> bool:
+    """Whether a linear layer's or a lookup's weight needs a gradient."""
+    table = private_api.parameter_table(module)
+    if table.get("weight") is not None:
+        return bool(table["weight"].requires_grad)
+    if any(hasattr(module, name) for name in ("qweight", "W_q", "scales", "_packed_params")):
+        return False
+    others = [parameter.requires_grad for name, parameter in module.named_parameters() if "bias" not in name]
+    # With no parameter left, FSDP has flattened it away, which it does to trained weights.
+    return any(others) if others else not any(True for _ in module.buffers())
+
+
+def matrices(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The module's own parameters that are, by their shape and name, meant for a product."""
+    if not is_lookup(module):
+        for name, parameter in private_api.parameter_table(module).items():
+            if parameter is not None and not _NOT_A_MATRIX.search(name):
+                shape = logical_shape(parameter)
+                if len(shape) >= 2 and (name == "weight" or shape[0] > 1) and "Norm" not in type(module).__name__:
+                    yield name, parameter
+
+
+def used_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The children, less a layer's original where PEFT trains a copy of it."""
+    children = list(private_api.children(module))
+    copied = any(name == "modules_to_save" and any(True for _ in child.children()) for name, child in children)
+    return [(name, child) for name, child in children if not (copied and name == "original_module")]
+
+
+def experts_per_token(*owners: object) -> int:
+    for owner in owners:
+        config = getattr(owner, "config", None)
+        config = getattr(config, "text_config", None) or config
+        if chosen := whole(owner, "top_k", *_TOP_K_FIELDS) or whole(config, *_TOP_K_FIELDS):
+            return chosen
+    return 0
+
+
+def expert_count(experts: nn.Module) -> int:
+    """Whether they are a list of modules or stacked in one tensor."""
+    if isinstance(experts, nn.ModuleList | nn.ModuleDict):
+        return len(experts)
+    stacked = map(logical_shape, experts.parameters())
+    return next((shape[0] for shape in stacked if len(shape) == 3), whole(experts, "num_experts"))
+
+
+def recurrence_macs(module: nn.Module) -> int:
+    """One token's multiply-adds with the state of a state-space or linear-attention layer; 0 for any other module."""
+    name = type(module).__name__
+    if "Mixer" not in name and not re.search(r"Mamba|Delta|L(inear|ightning)Att|LSTM", name):
+        return 0
+    if state := whole(module, "ssm_state_size", "d_state"):
+        size = state * whole(module, "intermediate_size", "d_ssm", "d_inner")
+        # Mamba 1 has a step size for each channel, so it writes its state elementwise and only reads by a product.
+        return size if hasattr(module, "x_proj") or hasattr(module, "x_proj_weight") else state_space_macs(size)
+    heads = whole(module, "num_v_heads", "num_heads", "num_attention_heads")
+    size = heads * whole(module, "head_k_dim", "head_dim") * whole(module, "head_v_dim", "head_dim")
+    if "Delta" in name or hasattr(module, "forget_gate"):
+        return delta_rule_macs(size)
+    if "Lightning" in name:
+        return state_space_macs(size)
+    if "LSTM" in name and (heads := whole(getattr(module, "config", None), "num_heads")):
+        return state_space_macs(whole(module, "qk_dim") * whole(module, "v_dim") // heads)
+    return 0
+
+
+def is_cross_attention(name: str, module: nn.Module) -> bool:
+    return bool(re.search(r"cross|encoder_attn|encdec|multihead_attn", f"{name} {type(module).__name__}".lower()))
+
+
+def attention_size(module: nn.Module) -> tuple[int, int] | None:
+    """The multiply-adds of one pair in (scores, values), if the module is an attention layer."""
+    if isinstance(module, nn.MultiheadAttention):
+        return module.embed_dim, module.embed_dim
+    if isinstance(module, nn.ModuleList | nn.Sequential) or recurrence_macs(module):
+        return None
+    queries = values = 0
+    for name, child in private_api.children(module):
+        name = name.lower()
+        is_query, is_out = QUERY_NAMES.fullmatch(name), OUT_NAMES.fullmatch(name)
+        fused = FUSED_NAMES.fullmatch(name) or (not is_out and "att" in type(module).__name__.lower())
+        if (is_query or is_out or fused) and (shape := projection_shape(child)):
+            if is_query:
+                queries = shape[1]
+            elif is_out:
+                values = shape[0]
+            elif not queries and (FUSED_NAMES.fullmatch(name) or (linear_shape(child) and shape[1] == 3 * shape[0])):
+                queries = -(shape[1] // 3)
+    if not queries:
+        return None
+    if queries < 0 or queries == 2 * values:  # fused, or with a gate in the same projection
+        queries = values or abs(queries)
+    return queries, values or queries
+
+
+def attention_window(module: nn.Module, config: Any) -> int | None:
+    if "sliding_window" in vars(module):
+        return whole(module, "sliding_window") or None
+    config = getattr(module, "config", None) or config
+    types, layer = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
+    if types and type(layer) is int and layer < len(types):
+        return whole(config, "sliding_window") or None if types[layer] == "sliding_attention" else None
+    if getattr(module, "attention_type", None) == "local":
+        return whole(config, "window_size") or None
+    return whole(config, "sliding_window") or None if getattr(config, "use_sliding_window", True) else None
+
+
+def says_causal(module: nn.Module) -> bool | None:
+    """What an attention layer says of itself, if anything."""
+    for name in ("is_causal", "causal"):
+        if isinstance(flag := vars(module).get(name), bool):
+            return flag
+    triangular = any(
+        buffer.ndim >= 2 and buffer.shape[-1] == buffer.shape[-2] > 1 and re.search(r"bias$|mask|tril", name)
+        for name, buffer in module.named_buffers(recurse=False)
+    )
+    return True if triangular or "Causal" in type(module).__name__.replace("ForCausal", "") else None
+
+
+def attention_pairs(module: nn.Module, config: Any, causal_by_default: bool) -> Pairs | None:
+    size = attention_size(module)
+    if size is None:
+        return None
+    causal = says_causal(module)
+    return Pairs(*size, causal_by_default if causal is None else causal, attention_window(module, config))
+
+
+def token_table(root: nn.Module) -> tuple[int, int]:
+    """(entries, width) of the largest lookup, or of the one that a transformers model names."""
+    tables = [module for module in root.modules() if is_lookup(module)]
+    vocabulary = whole(config_of(root), "vocab_size")
+    sizes = [(whole(table, "num_embeddings"), whole(table, "embedding_dim")) for table in tables]
+    return next((size for size in sizes if size[0] == vocabulary), max(sizes, default=(0, 0)))
+
+
+def output_head(root: nn.Module) -> nn.Module | None:
+    """The linear layer that scores the vocabulary."""
+    vocabularies = {whole(module, "num_embeddings") for module in root.modules()}
+    layers: list[tuple[str, nn.Module, tuple[int, int]]]
+    layers = [(name, module, shape) for name, module in root.named_modules() if (shape := linear_shape(module))]
+    for name, module, _ in layers:
+        if re.search(r"(^|\.)(lm_head|embed_out)(\.base_layer)?$", name):
+            return module
+    outside_blocks = [(module, shape) for name, module, shape in layers if not re.search(r"\.\d+\.", name)]
+    return next((module for module, shape in reversed(outside_blocks) if shape[1] in vocabularies), None)
+
+
+def predicts_next_token(root: nn.Module) -> bool:
+    """The default for attention layers that do not say whether they are causal."""
+    for module in root.modules():
+        if (config := config_of(module)) is not None and named(module, "PreTrainedModel"):
+            if getattr(config, "is_encoder_decoder", False):
+                return False
+            return bool(getattr(config, "is_decoder", False) or re.search("CausalLM|LMHead", type(module).__name__))
+    return output_head(root) is not None

@@ -1,1 +1,0 @@
-"""One port for all the ranks of a host."""

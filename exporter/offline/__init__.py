@@ -1,1 +1,0 @@
-"""Work done before or after a run: planning, perplexity and log reports."""

@@ -1,0 +1,1 @@
+"""The process that the agent lives in: its rank, its errors and its end."""

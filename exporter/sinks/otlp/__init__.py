@@ -1,0 +1,1 @@
+"""The same metrics through OpenTelemetry."""

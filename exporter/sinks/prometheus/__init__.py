@@ -1,0 +1,1 @@
+"""The /metrics page, on one port for all the ranks of a host."""

@@ -1,0 +1,138 @@
+"""The /metrics endpoint, for one thread that never waits on a client.
+
+prometheus-client's own server gives each connection a thread and no time limit. Here the handler only ever sees
+a request that has arrived whole, and writes into memory.
+"""
+
+import io
+import selectors
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from exporter.sinks.prometheus.page import CONTENT_TYPE
+
+MAX_CONNECTIONS = 128
+MAX_REQUEST_BYTES = 16_384
+CONNECTION_SECONDS = 10.0
+
+
+class _Exchange(BaseHTTPRequestHandler):
+    """One request and its response."""
+
+    def __init__(self, page: Callable[[], bytes], request: bytes) -> None:
+        self._page, self.response = page, io.BytesIO()
+        self.rfile, self.wfile = io.BytesIO(request), self.response
+        self.handle_one_request()
+
+    def do_GET(self) -> None:
+        if self.path.partition("?")[0].rstrip("/") not in ("", "/metrics"):
+            self.send_error(404, "Metrics are at /metrics")
+            return
+        body = self._page()
+        self.send_response(200)
+        self.send_header("Content-Type", CONTENT_TYPE)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A scrape is not news."""
+
+
+@dataclass
+class _Client:
+    deadline: float
+    request: bytes = b""
+    unsent: bytes = b""
+
+
+class Endpoint:
+    def __init__(self, selector: selectors.BaseSelector, page: Callable[[], bytes]) -> None:
+        self._selector, self._page = selector, page
+        self._listeners: list[socket.socket] = []
+        self._clients: dict[socket.socket, _Client] = {}
+        self._asking: list[socket.socket] = []
+
+    @property
+    def sockets(self) -> list[socket.socket]:
+        return [*self._listeners, *self._clients]
+
+    def listen(self, address: str, port: int) -> int:
+        """Returns the port, which the system picks if it was 0. Raises OSError."""
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        both = address == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server((address, port), family=family, backlog=MAX_CONNECTIONS, dualstack_ipv6=both)
+        listener.setblocking(False)
+        self._listeners.append(listener)
+        self._selector.register(listener, selectors.EVENT_READ, self._accept)
+        return int(listener.getsockname()[1])
+
+    def _accept(self, listener: socket.socket) -> None:
+        for _ in range(MAX_CONNECTIONS):
+            try:
+                connection, _ = listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            if len(self._clients) >= MAX_CONNECTIONS:
+                self._drop(next(iter(self._clients)))
+            connection.setblocking(False)
+            self._clients[connection] = _Client(time.monotonic() + CONNECTION_SECONDS)
+            self._selector.register(connection, selectors.EVENT_READ, self._advance)
+            self._advance(connection)
+
+    def _advance(self, connection: socket.socket) -> None:
+        if (client := self._clients.get(connection)) is None:
+            return
+        try:
+            if client.unsent:
+                client.unsent = client.unsent[connection.send(client.unsent, getattr(socket, "MSG_NOSIGNAL", 0)) :]
+                finished = not client.unsent
+            else:
+                received = connection.recv(MAX_REQUEST_BYTES)
+                client.request += received
+                finished = not received or len(client.request) > MAX_REQUEST_BYTES
+                if not finished and (b"\r\n\r\n" in client.request or b"\n\n" in client.request):
+                    self._asking.append(connection)
+        except BlockingIOError:
+            return
+        except OSError:
+            finished = True
+        if finished:
+            self._drop(connection)
+
+    def answer(self) -> int:
+        """Answers the requests that are complete, the same ones with one rendering. Returns how many there were."""
+        asking, self._asking = self._asking, []
+        responses: dict[bytes, bytes] = {}
+        for connection in asking:
+            if client := self._clients.get(connection):
+                try:
+                    if client.request not in responses:
+                        responses[client.request] = _Exchange(self._page, client.request).response.getvalue()
+                except Exception:
+                    self._drop(connection)
+                    raise
+                client.unsent = responses[client.request]
+                self._selector.modify(connection, selectors.EVENT_WRITE, self._advance)
+                self._advance(connection)
+        return len(asking)
+
+    def drop_slow_clients(self) -> None:
+        for connection, client in list(self._clients.items()):
+            if client.deadline < time.monotonic():
+                self._drop(connection)
+
+    def _drop(self, connection: socket.socket) -> None:
+        del self._clients[connection]
+        self._selector.unregister(connection)
+        connection.close()
+
+    def close(self) -> None:
+        for each in self.sockets:
+            self._selector.unregister(each)
+            each.close()
+        self._listeners, self._clients = [], {}

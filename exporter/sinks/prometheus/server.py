@@ -1,0 +1,232 @@
+"""The agent's serving thread. Of a job's ranks on one host, one leads and holds the port, and the rest report to it."""
+
+import json
+import selectors
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from exporter.core.snapshot import Snapshot
+from exporter.runtime.errors import Faults
+from exporter.runtime.identity import Identity
+from exporter.settings import Settings
+from exporter.sinks.prometheus import rank_channel
+from exporter.sinks.prometheus.http import Endpoint
+from exporter.sinks.prometheus.page import Page
+from exporter.sinks.prometheus.peer_snapshots import ENDED, Roster
+from exporter.sinks.prometheus.torchrun import Notifier
+
+TICK_SECONDS = 1.5
+JOIN_SECONDS = 2.0  # to hear from a leader, or for the port that a dead one held to come free
+REST_FACTOR = 10  # after a crowd of scrapers, the training thread gets this many times their time
+_RETRY_SECONDS = 0.02
+
+
+class Service:
+    def __init__(
+        self, settings: Settings, faults: Faults, identify: Callable[[], Identity], snapshot: Callable[[], Snapshot]
+    ) -> None:
+        self.port: int | None = None
+        self.scraped = False
+        self.final_state_scraped = threading.Event()
+        self._settings, self._faults, self._identify, self._snapshot = settings, faults, identify, snapshot
+        self._selector = selectors.DefaultSelector()
+        page = Page()
+        self._endpoint = Endpoint(self._selector, lambda: page.render(self._scrape()))
+        self._roster = Roster()
+        self._launcher = Notifier(settings.linger_seconds)
+        self._job: str | None = None
+        self._listener: socket.socket | None = None  # while leading
+        self._followers: list[socket.socket] = []
+        self._leader: socket.socket | None = None  # while following
+        self._inheritance: list[dict[str, Any]] = []  # what the leader knows, in case this rank succeeds it
+        self._ended_and_scraped: list[int] = []
+        self._served: Snapshot | None = None  # this rank's part of the scrape that followers are to hear of
+        self._address = settings.address
+        self._news = self._stopped = False
+        self._woken, self._waker = socket.socketpair()
+        self._thread = threading.Thread(target=self._run, name="mfu-exporter", daemon=True)
+
+    def start(self) -> None:
+        self._selector.register(self._woken, selectors.EVENT_READ, self._on_wake)
+        self._join()
+        self._thread.start()
+
+    def wake(self) -> None:
+        """Tells the other ranks of this one's state now."""
+        self._waker.send(b".")
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self._thread.is_alive():
+            self.wake()
+            self._thread.join(JOIN_SECONDS)
+        if not self._thread.is_alive():
+            self.close_sockets()
+
+    def close_sockets(self) -> None:
+        """Also for a forked child, which must not unregister: it shares the parent's selector."""
+        # The port first, so that it is free when a follower notices that its leader has gone.
+        for each in (*self._endpoint.sockets, self._listener, *self._followers, self._leader, self._woken, self._waker):
+            if each is not None:
+                each.close()
+        self._selector.close()
+
+    def _run(self) -> None:
+        next_tick = time.monotonic() + TICK_SECONDS
+        while not self._stopped:
+            try:
+                ready = self._selector.select(max(0.0, next_tick - time.monotonic()))
+                began = time.thread_time()
+                for key, _ in ready:
+                    key.data(key.fileobj)
+                crowd = self._endpoint.answer() > 1
+                if self._news:
+                    self._tell_followers()
+                if time.monotonic() >= next_tick:
+                    next_tick = time.monotonic() + TICK_SECONDS
+                    self._tick()
+                if crowd:
+                    time.sleep(min(TICK_SECONDS, REST_FACTOR * (time.thread_time() - began)))
+            except Exception as error:
+                self._faults.report("serving", error)
+                time.sleep(5 * _RETRY_SECONDS)
+        with self._faults.guard("serving"):
+            self._tick()
+            self._tell_followers()
+
+    def _tick(self) -> None:
+        self._endpoint.drop_slow_clients()
+        self._hear_followers()
+        if not self._stopped and self._identify().job != self._job:
+            self._endpoint.close()
+            self.port = None
+            self._join()
+        if self._leader is not None:
+            rank_channel.send(vars(self._snapshot()), self._leader)
+        elif self._settings.port not in (0, self.port) and not self._stopped:
+            with suppress(OSError):  # whoever held the port may have gone
+                self._listen(self._settings.port)
+
+    def _on_wake(self, woken: socket.socket) -> None:
+        woken.recv(64)
+        self._tick()
+        self._tell_followers()
+
+    def _join(self) -> None:
+        self._job = self._identify().job
+        deadline = time.monotonic() + JOIN_SECONDS
+        while self._job is not None and rank_channel.SUPPORTED and time.monotonic() < deadline:
+            address = rank_channel.address_of(self._job, self._settings.port)
+            if listener := rank_channel.lead(address):
+                self._listener = listener
+                self._selector.register(listener, selectors.EVENT_READ, self._admit)
+                self._roster.inherit([Snapshot(**known) for known in self._inheritance])
+                break
+            try:
+                self._leader = rank_channel.follow(address)
+            except PermissionError as error:
+                self._faults.warn("link", f"{error}, so this rank serves alone")
+                break
+            if self._leader is not None:
+                self._selector.register(self._leader, selectors.EVENT_READ, self._hear_leader)
+                rank_channel.send(vars(self._snapshot()), self._leader)
+                with selectors.DefaultSelector() as greeting:
+                    greeting.register(self._leader, selectors.EVENT_READ)
+                    greeting.select(JOIN_SECONDS)
+                self._hear_leader(self._leader)
+                return
+            time.sleep(_RETRY_SECONDS)
+        self._open_port(deadline if self.port else 0)
+
+    def _open_port(self, retry_until: float) -> None:
+        wanted = self.port or self._settings.port
+        while True:
+            try:
+                return self._listen(wanted)
+            except OSError as error:
+                if time.monotonic() < retry_until:
+                    time.sleep(_RETRY_SECONDS)
+                    continue
+                problem = f"cannot listen on {self._address}:{wanted} ({(error.strerror or '').partition(' (')[0]})"
+                break
+        try:
+            self._listen(0)
+        except OSError:
+            self._address = "127.0.0.1"
+            self._listen(0)
+        self._faults.warn(
+            "port",
+            f"{problem}, so port {self.port} serves meanwhile. Choose with start(port=...) or MFU_EXPORTER_PORT.",
+        )
+
+    def _listen(self, port: int) -> None:
+        self.port, self._news = self._endpoint.listen(self._address, port), True
+        host = socket.gethostname() if self._address in ("0.0.0.0", "::") else self._address
+        with suppress(OSError, ValueError):
+            if sys.stderr is not None:
+                url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/metrics"
+                print(f"mfu-exporter: serving {url}", file=sys.stderr, flush=True)
+
+    def _scrape(self) -> list[Snapshot]:
+        self._hear_followers()
+        self._served = self._snapshot()
+        snapshots = self._roster.with_own(self._served)
+        ended = [snapshot.rank for snapshot in snapshots if snapshot.state in ENDED]
+        self._news = True  # a successor must start from totals no lower than these
+        self.scraped, self._ended_and_scraped = True, ended
+        with self._faults.guard("launcher"):
+            self._launcher.tell(self._address, self.port, snapshots)
+        return snapshots
+
+    def _tell_followers(self) -> None:
+        """Runs after a response has been written, so nobody leaves before its final state is out."""
+        self._news = False
+        if self._followers:
+            known = [vars(snapshot) for snapshot in (*self._roster.gone.values(), self._served or self._snapshot())]
+            news = {"port": self.port, "scraped": self.scraped, "ended": self._ended_and_scraped, "known": known}
+            rank_channel.send(news, *self._followers)
+        self._served = None
+        if self._ended_and_scraped and self._identify().rank in self._ended_and_scraped:
+            self.final_state_scraped.set()
+
+    def _admit(self, listener: socket.socket) -> None:
+        follower, _ = listener.accept()
+        if not rank_channel.is_own(follower):
+            follower.close()
+            return
+        follower.setblocking(False)
+        self._followers.append(follower)
+        self._hear_followers()
+        self._news = True
+
+    def _hear_followers(self) -> None:
+        """All at once, since waking for each report would cost more than reading it."""
+        for follower in list(self._followers):
+            report, gone = rank_channel.receive(follower)
+            if report is not None:
+                self._roster.report(follower, report)
+            if gone:
+                self._followers.remove(follower)
+                follower.close()
+                self._news = True
+                self._roster.leave(follower)
+
+    def _hear_leader(self, leader: socket.socket) -> None:
+        encoded, gone = rank_channel.receive(leader)
+        if encoded is not None:
+            news = json.loads(encoded)
+            self.port, self._inheritance = news["port"], news["known"]
+            self.scraped |= news["scraped"]
+            if self._identify().rank in news["ended"] and self._snapshot().state in ENDED:
+                self.final_state_scraped.set()
+        if gone:
+            self._selector.unregister(leader)
+            leader.close()
+            self._leader = None
+            if not self._stopped:
+                self._join()

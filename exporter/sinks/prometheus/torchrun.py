@@ -1,0 +1,135 @@
+"""Which rank failed first, served by torchrun's own process once its ranks are gone.
+
+torchrun ends the siblings of a dead rank within a tenth of a second, long before a scrape. Only it outlives them and
+knows the order, and in a pod nothing outlives it. `mfu-exporter run` calls `watch()` there.
+"""
+
+import atexit
+import json
+import os
+import secrets
+import selectors
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import Any
+
+from exporter.core.metrics import FATE
+from exporter.core.snapshot import Snapshot
+from exporter.sinks.prometheus import rank_channel
+from exporter.sinks.prometheus.http import Endpoint
+from exporter.sinks.prometheus.page import Page
+from exporter.sinks.prometheus.peer_snapshots import ENDED, NOTICE_SECONDS
+
+_TOKEN_VARIABLE = "_MFU_EXPORTER_LAUNCHER"
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What the launcher needs in order to stand in for the serving rank, as of the last scrape."""
+
+    address: str
+    port: int
+    linger_seconds: float
+    run: str
+    world_size: int
+    running: list[int]
+    showed_failure: bool
+
+
+class Notifier:
+    """The serving rank's end. The launcher reads only as it exits, so it is told only of changes."""
+
+    def __init__(self, linger_seconds: float) -> None:
+        self._linger_seconds, self._token = linger_seconds, os.environ.get(_TOKEN_VARIABLE)
+        self._told: Handover | None = None
+
+    def tell(self, address: str, port: int | None, scraped: Sequence[Snapshot]) -> None:
+        if not (self._token and self._linger_seconds and port):
+            return
+        running = [snapshot.rank for snapshot in scraped if snapshot.state not in ENDED]
+        failed = any(snapshot.failure for snapshot in scraped)
+        handover = Handover(address, port, self._linger_seconds, scraped[0].run, scraped[0].world_size, running, failed)
+        if handover != self._told and (channel := rank_channel.follow(rank_channel.address_of(self._token, 0))):
+            with channel:
+                rank_channel.send(asdict(handover), channel)
+            self._told = handover
+
+
+@cache
+def watch() -> None:
+    """For the launcher, before it starts its ranks. It adds no thread, and does nothing more until the process ends."""
+    token = secrets.token_hex(16)
+    if rank_channel.SUPPORTED and (listener := rank_channel.lead(rank_channel.address_of(token, 0))):
+        os.environ[_TOKEN_VARIABLE] = token
+        atexit.register(_at_exit, listener)
+
+
+def _at_exit(listener: socket.socket) -> None:
+    # torchrun's handlers turn a signal into an exception, which ends the wait at once.
+    with listener, suppress(Exception, KeyboardInterrupt):
+        failures = getattr(getattr(sys, "last_value", None), "failures", None)  # of an uncaught ChildFailedError
+        handovers = list(_handovers(listener))
+        # A failure that a scrape has seen came first, even if torchrun found one of its victims sooner.
+        if failures and handovers and not handovers[-1].showed_failure:
+            _serve_once(handovers[-1], Page(FATE).render(verdict(failures, handovers[-1])))
+
+
+def _handovers(listener: socket.socket) -> Iterator[Handover]:
+    with suppress(BlockingIOError):
+        while True:
+            with listener.accept()[0] as channel:
+                channel.setblocking(False)
+                if rank_channel.is_own(channel) and (encoded := rank_channel.receive(channel)[0]):
+                    yield Handover(**json.loads(encoded))
+
+
+def verdict(failures: Mapping[int, Any], handover: Handover) -> list[Snapshot]:
+    """The ranks' fates from torchrun's `ProcessFailure`s."""
+    # They are in the order found. Their timestamps are whole seconds, so those cannot give it.
+    first_rank, first = next(iter(failures.items()))
+    # One SIGKILL can take several ranks. torchrun's own come only after a long wait for its SIGTERM to work.
+    culprits = {first_rank} | {
+        rank
+        for rank, failure in failures.items()
+        if failure.exitcode == first.exitcode == -signal.SIGKILL and failure.timestamp <= first.timestamp + 1
+    }
+    cause = first.signal_name() if -first.exitcode in set(signal.Signals) else f"exit code {first.exitcode}"
+    return [
+        Snapshot(
+            handover.run,
+            rank,
+            handover.world_size,
+            "failed",
+            failure=cause if rank in culprits else "torchrun",
+            failure_timestamp=first.timestamp - NOTICE_SECONDS * (rank in culprits),
+        )
+        for rank in sorted({*handover.running, *culprits})
+    ]
+
+
+def _serve_once(handover: Handover, page: bytes) -> None:
+    asked = False
+
+    def give_page() -> bytes:
+        nonlocal asked
+        asked = True
+        return page
+
+    with selectors.DefaultSelector() as selector, closing(Endpoint(selector, give_page)) as endpoint:
+        endpoint.listen(handover.address, handover.port)
+        print(
+            f"mfu-exporter: waiting up to {handover.linger_seconds:g} s for a scrape to see which rank failed",
+            file=sys.stderr,
+            flush=True,
+        )
+        deadline = time.monotonic() + handover.linger_seconds
+        while not asked and (seconds := deadline - time.monotonic()) > 0:
+            for key, _ in selector.select(seconds):
+                key.data(key.fileobj)
+            endpoint.answer()

@@ -1,0 +1,126 @@
+"""What the agent would find on this machine, and what to do about each problem."""
+
+import os
+import platform
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from urllib.parse import urlsplit
+
+from exporter.devices.hardware import Card, available_devices, card_of
+from exporter.runtime.errors import Faults
+from exporter.settings import OPTIONS, Settings, otlp_requested, read_settings
+from exporter.version import __version__
+
+_PACKAGES = (
+    "torch",
+    "transformers",
+    "prometheus-client",
+    "nvidia-ml-py",
+    "opentelemetry-sdk",
+    "opentelemetry-exporter-otlp",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    seen: str
+    advice: str | None = None  # only where there is a problem
+
+
+class _Warnings(Faults):
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: list[str] = []
+
+    def warn(self, topic: str, message: str) -> None:
+        self.messages.append(message)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _driver() -> tuple[Finding, list[Card]]:
+    from exporter.devices import nvml
+
+    try:
+        cards = [Card("cuda", gpu.name, gpu=gpu) for gpu in nvml.all_gpus()]
+        return Finding("driver", f"NVIDIA {nvml.driver_version()}, {len(cards)} GPU(s)"), cards
+    except Exception as error:
+        return Finding("driver", f"no NVIDIA driver ({error})"), []
+
+
+def _devices(settings: Settings) -> Iterator[Finding]:
+    driver, from_nvml = _driver()
+    yield driver
+    warnings = _Warnings()
+    cards = [card_of(device, warnings) for device in available_devices()]
+    yield from (Finding("driver", "NVML cannot read the GPU", message) for message in set(warnings.messages))
+    if from_nvml and cards[0].kind == "cpu":
+        yield Finding(
+            "devices", "torch cannot use the GPUs", "Install a CUDA build of torch, and check CUDA_VISIBLE_DEVICES."
+        )
+        cards += from_nvml
+    for name, card in {card.name: card for card in cards}.items():
+        seen = f"{sum(each.name == name for each in cards)} x {name}"
+        if settings.peak_flops:
+            yield Finding("devices", f"{seen}: {settings.peak_flops / 1e12:.4g} TFLOP/s each (user)")
+        elif peak := card.peak(settings.peak_dtype):
+            yield Finding(
+                "devices", f"{seen}: {peak.flops_per_second / 1e12:.4g} TFLOP/s each in {peak.dtype} ({peak.source})"
+            )
+        else:
+            yield Finding(
+                "devices", f"{seen}: no peak", "Run `mfu-exporter calibrate`, or set MFU_EXPORTER_PEAK_FLOPS."
+            )
+
+
+def _port(settings: Settings) -> Finding:
+    place = f"{settings.address}:{settings.port}"
+    try:
+        family = socket.AF_INET6 if ":" in settings.address else socket.AF_INET
+        socket.create_server((settings.address, settings.port), family=family).close()
+    except OSError as error:
+        advice = "If that is a running job, watch it with `mfu-exporter top`. Otherwise set MFU_EXPORTER_PORT."
+        return Finding("port", f"{place} cannot be used ({os.strerror(error.errno or 0)})", advice)
+    return Finding("port", f"{place} is free")
+
+
+def _otlp(settings: Settings) -> Finding:
+    if not (otlp_requested() if settings.otlp is None else settings.otlp):
+        return Finding("OTLP", "off; OTEL_EXPORTER_OTLP_ENDPOINT turns it on")
+    if not all(map(_version, _PACKAGES[-2:])):
+        return Finding("OTLP", "asked for, but not installed", "Install mfu-exporter with its `otlp` extra.")
+    from exporter.sinks.otlp.provider import otlp_protocol, otlp_variable
+
+    try:
+        # Only the host and port are shown, since an endpoint can hold a password.
+        endpoint = otlp_variable("ENDPOINT") or "localhost"
+        host = urlsplit(endpoint if "//" in endpoint else f"//{endpoint}").netloc.rpartition("@")[2]
+        return Finding("OTLP", f"{otlp_protocol()} to {host}")
+    except ValueError as error:
+        return Finding("OTLP", "cannot be set up", str(error))
+
+
+def findings() -> list[Finding]:
+    versions = {
+        "mfu-exporter": __version__,
+        "Python": platform.python_version(),
+        **{name: _version(name) for name in _PACKAGES},
+    }
+    found = [Finding("versions", ", ".join(f"{name} {version}" for name, version in versions.items() if version))]
+    warnings = _Warnings()
+    settings = read_settings({}, warnings)
+    found += [Finding("settings", message, "Correct or unset it.") for message in warnings.messages]
+    known = {f"MFU_EXPORTER_{name.upper()}" for name in (*OPTIONS, "cache_dir")}
+    strays = sorted(name for name in os.environ if name.startswith("MFU_EXPORTER_") and name not in known)
+    found += [Finding("settings", f"{name} is not an option", "Check its spelling.") for name in strays]
+    if settings.disabled:
+        found.append(Finding("settings", "the agent is disabled", "Unset MFU_EXPORTER_DISABLED."))
+    return [*found, *_devices(settings), _port(settings), _otlp(settings)]

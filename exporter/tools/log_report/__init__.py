@@ -1,0 +1,1 @@
+"""MFU from the logs of a finished run."""

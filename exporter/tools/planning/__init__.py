@@ -1,0 +1,1 @@
+"""The size and cost of a model before it is trained."""

@@ -1,0 +1,1 @@
+"""torch's private APIs, and the replacing of attributes."""

@@ -1,0 +1,182 @@
+"""Every use of a private torch API, each behind a test for its presence."""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo  # which every optimizer imports anyway
+from torch import nn
+
+from exporter.torch_compat.patcher import Patches, Wrap
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C: Any = torch._C
+_frames: Any = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
+_contexts: Any = torch._dynamo.eval_frame
+
+# Where to wrap, as (module, attribute path). One that an installed version lacks is passed over.
+BACKWARD = ("torch.autograd", "_engine_run_backward")
+NEXT_BATCH = ("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__")
+FIRST_BATCH = ("torch.utils.data.dataloader", "DataLoader.__iter__")
+SAVES = (("torch.serialization", "_save"), ("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict"))
+_FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+WAITS = (
+    ("torch.distributed", "Work.wait"),
+    ("torch.nn.parallel.distributed", "DistributedDataParallel._sync_buffers"),
+    (_FSDP2, "FSDPParamGroup.unshard"),
+    (_FSDP2, "FSDPParamGroup.wait_for_unshard"),
+    (_FSDP2, "foreach_reduce"),
+    (_FSDP2, "FSDPParamGroup._wait_for_post_backward"),
+)
+
+is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+graph_task_id: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -1)  # -1 outside backward
+# Not None or False while dynamo would compile the next frame. Only a frame that it skips can ask.
+compile_callback: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", lambda: None)
+_CAN_SKIP_CALLEES = hasattr(_frames, "set_code_exec_strategy")
+
+
+def skip_frame(function: F) -> F:
+    """Dynamo leaves this function alone, but still compiles what it calls."""
+    _contexts.skip_code(function.__code__)
+    return function
+
+
+def skip_all(function: F) -> F:
+    """Dynamo leaves this function alone, and all that it calls."""
+    if not _CAN_SKIP_CALLEES:
+        return disable(function)
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def disable(function: F) -> F:
+    """Like `skip_all`, and dynamo does not inline the function into a compiled caller either."""
+    disabled: F = torch.compiler.disable(function)
+    return disabled
+
+
+def compilations() -> tuple[int, int]:
+    """(compilations, those of them that were recompilations) since dynamo was last reset."""
+    counts = list(getattr(torch._dynamo.convert_frame, "FRAME_COMPILE_COUNTER", {}).values())
+    return sum(counts), sum(count - 1 for count in counts if count)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, _contexts.OptimizedModule) or vars(module).get("_compiled_call_impl") is not None
+
+
+def compiles_training_step(module: nn.Module) -> bool:
+    return vars(module).get("_compiler_ctx") is not None
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return next((c for n, c in children(module) if n == "_orig_mod"), module)
+
+
+def is_being_traced() -> bool:
+    """By export, jit.trace or make_fx, which would bake in whatever the agent read."""
+    if torch.compiler.is_compiling() or _C._get_tracing_state() is not None:
+        return True
+    keys = getattr(_C, "_TorchDispatchModeKey", None)
+    return keys is not None and any(_C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+
+
+def is_vectorised() -> bool:
+    return any("Vmap" in str(level.key()) for level in _C._functorch.get_interpreter_stack() or ())
+
+
+def keeps_own_gradient(parameter: torch.Tensor) -> bool:
+    """FSDP1 and DeepSpeed leave it elsewhere, so its absence says nothing."""
+    return not hasattr(parameter, "_fsdp_flattened") and not hasattr(parameter, "ds_shape")
+
+
+def can_trace() -> bool:
+    needed = ("_len_torch_function_stack", "_pop_torch_function_stack", "_push_on_torch_function_stack")
+    return hasattr(_contexts, "_maybe_set_eval_frame") and all(hasattr(_C, name) for name in needed)
+
+
+def watch_module_calls(patches: Patches, wrap: Wrap) -> None:
+    """Global module hooks would do, but removing one recompiles."""
+    patches.apply(nn.Module, "_call_impl", wrap)
+
+
+def before_compiled_code(patches: Patches, action: Callable[[], None]) -> None:
+    """Calls `action` on the way into any compiled function, before dynamo looks at guards or frames."""
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        @skip_frame
+        def set_eval_frame(callback: object) -> Any:
+            if callback is not None:
+                action()
+            return original(callback)
+
+        return set_eval_frame
+
+    patches.apply(_contexts, "_maybe_set_eval_frame", wrap)
+
+
+def remove_mode(mode: object) -> None:
+    """Takes a TorchFunctionMode off this thread's stack, wherever in it."""
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            _C._push_on_torch_function_stack(other)
+
+
+def enclosing_function() -> tuple[FrameType, bool] | None:
+    """The `apply` frame of the autograd.Function whose forward is running, and whether that is a checkpoint."""
+    # Function.forward turns off both kinds of gradient, where no_grad() turns off one.
+    if torch.is_grad_enabled() or getattr(_C, "_is_fwd_grad_enabled", lambda: True)():
+        return None
+    callee = sys._getframe()
+    while (frame := callee.f_back) is not None:
+        if frame.f_code.co_name == "apply" and frame.f_globals.get("__name__") == "torch.autograd.function":
+            code = callee.f_code
+            return frame, "checkpoint" in (
+                getattr(code, "co_qualname", "") + code.co_filename.rpartition("/")[2]
+            ).lower()
+        callee = frame
+    return None
+
+
+def in_plain_checkpoint() -> bool:
+    """Whether a non-re-entrant checkpoint is dropping the activations made now."""
+    try:
+        hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    except (AttributeError, TypeError):
+        return False
+    return hooks is not None and "_checkpoint_hook" in getattr(hooks[0], "__qualname__", "")
+
+
+def at_end_of_backward_compute(output: torch.Tensor, action: Callable[[], None]) -> None:
+    """Calls `action` when the backward from `output` has run its graph, before DDP waits for its all-reduces."""
+
+    def queue(_: object) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(action)
+
+    if output.grad_fn is not None and not getattr(torch._dynamo.config, "compiled_autograd", False):
+        output.grad_fn.register_prehook(skip_all(queue))
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Unlike `named_children`, once for each use of a shared module."""
+    return ((name, child) for name, child in list(module._modules.items()) if child is not None)
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The module's own live table, which still holds the right tensors after sharding swaps them."""
+    return module._parameters
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def sharded_compute_dtype(module: nn.Module) -> torch.dtype | None:
+    state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
+    return getattr(getattr(state, "_mp_policy", None), "param_dtype", None)

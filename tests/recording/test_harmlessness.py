@@ -1,0 +1,179 @@
+import copy
+import gc
+import io
+import pickle
+import threading
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import exporter
+from exporter.recording.step_boundary import SETTLE_MARKS
+from tests.support.models import PEAK, Loop, SmallGPT, llama, mask_of, mlp, scalar, tokens, untabled_llama
+from tests.support.processes import Scrape, eventually, python
+
+
+def train(build, **options):
+    """(losses, weights, random state), and the agent's last snapshot if `options` start one."""
+    torch.manual_seed(1)
+    model, losses = build(), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    agent = exporter.start(**options) if options else None
+    for batch in DataLoader(tokens(12, 16), batch_size=2, shuffle=True):
+        loss = scalar(model(batch, mask_of([16, 9], 16)))
+        with exporter.phase("other"):
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        agent and agent.snapshot()
+    weights = [parameter.tolist() for parameter in model.parameters()]
+    return (losses, weights, torch.get_rng_state().tolist()), agent
+
+
+@pytest.mark.parametrize("build", [llama, untabled_llama, SmallGPT, lambda: llama("granitemoe", attention_dropout=0.3)])
+def test_losses_weights_and_random_state_are_bit_identical(build, tmp_path, monkeypatch):
+    monkeypatch.setenv("MFU_EXPORTER_CACHE_DIR", str(tmp_path))  # so that the CPU is measured in mid-run
+    plain, _ = train(build)
+    watched, agent = train(build, port=0)
+    assert watched == plain and agent.snapshot().mfu > 0 and not agent.snapshot().errors
+
+
+PARTS = [
+    "introspection.discovery.scan",
+    "introspection.discovery.entry_points",
+    "introspection.discovery.signature_of",
+    "recording.model_registry.layout_of",
+    "recording.model_registry.hardware_of",
+    "recording.wrappers.Hooks.refresh",
+    "recording.wrappers.Hooks.wrap_class",
+    "recording.forward.read_batch",
+    "recording.forward.loss_in",
+    "counting.trainable_state.Freezing.changed",
+    "counting.resolver.Survey",
+    "counting.resolver.attribute",
+    "counting.op_trace.tracer.Trace.begin",
+    "counting.op_trace.tracer.Trace._see",
+    "counting.op_trace.tracer.Trace._enter",
+    "counting.op_trace.tracer.Trace._leave",
+    "recording.phase_tracker.perf_counter",
+    "recording.timeline.HostTimeline.read",
+    "recording.phase_tracker.Phases.switch",
+    "recording.phase_tracker.Phases.enter_named",
+    "recording.step_boundary.Steps.end",
+    "accounting.step_work.document_lengths",
+    "accounting.totals.Ledger.add",
+    "accounting.totals.Ledger.numbers",
+    "devices.sensors.Sensors._read_process",
+    "sinks.prometheus.server.Service._join",
+    "sinks.prometheus.server.Service._tick",
+]
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_an_error_in_any_part_is_counted_and_changes_no_weight(part, monkeypatch):
+    def broken(*args, **kwargs):
+        raise RuntimeError("injected")
+
+    plain, _ = train(untabled_llama)
+    monkeypatch.setattr(f"exporter.{part}", broken)
+    watched, agent = train(untabled_llama, peak_flops=PEAK)
+    assert watched == plain and eventually(lambda: agent.snapshot().errors, 10)
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_an_error_in_a_scrape_costs_only_that_scrape(monkeypatch):
+    agent = exporter.start()
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.delattr("exporter.sinks.prometheus.page.accumulate")
+        Scrape(agent.port)
+    assert Scrape(agent.port).value("training_agent_errors_total", component="serving") == 1
+
+
+def test_copies_pickles_scripts_and_schedulers_work_as_without_it():
+    loop, inputs = Loop(mlp(), bare=True), torch.ones(2, 16)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        schedulers = [torch.optim.lr_scheduler.StepLR(loop.optimizer, 1, 0.5)]
+        for _ in range(3):
+            loop.step(inputs)
+            schedulers[-1].step()
+    saved = io.BytesIO()
+    torch.save(loop.model, saved)
+    twin = copy.deepcopy(loop.model)
+    assert b"exporter" not in saved.getvalue() + pickle.dumps(loop.optimizer)
+    for other in (twin, torch.jit.script(loop.model), torch.fx.symbolic_trace(loop.model)):
+        assert torch.equal(other(inputs), loop.model.forward(inputs))
+    nn.init.zeros_(twin[2].weight)
+    assert not torch.equal(twin(inputs), loop.model.forward(inputs))
+    assert loop.step(inputs).samples == 2 and loop.optimizer.param_groups[0]["lr"] == 1e-3 / 8
+
+
+@pytest.mark.parametrize("build", [llama, untabled_llama])
+def test_a_dropped_batch_and_a_dropped_model_are_freed(build):
+    loop = Loop(build(), bare=True)
+    for index in range(200):
+        batch = {"input_ids": tokens(1, 4), "attention_mask": mask_of([3], 4)}
+        held = [weakref.ref(tensor) for tensor in batch.values()]
+        loop.step(**batch)
+        del batch
+        assert not index or [reference() for reference in held] == [None, None]
+    held = weakref.ref(loop.model), weakref.ref(loop.model.lm_head.weight), weakref.ref(loop.optimizer)
+    del loop.model, loop.optimizer
+    gc.collect()
+    assert [reference() for reference in held] == [None] * 3
+
+
+def test_stop_removes_every_hook_and_thread():
+    from torch.optim import optimizer
+    from torch.utils.data import dataloader
+
+    def hooked():
+        owners = (torch.autograd, torch.serialization, nn.Module, nn.Sequential, dataloader._BaseDataLoaderIter)
+        places = [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
+        hooks = dict(optimizer._global_optimizer_pre_hooks), dict(optimizer._global_optimizer_post_hooks)
+        return places, hooks, list(gc.callbacks), {t for t in threading.enumerate() if "mfu" in t.name}
+
+    scalar(mlp()(torch.ones(2, 16))).backward()
+    before = hooked()
+    for _ in range(2):
+        loop = Loop(mlp())
+        assert loop.step(torch.ones(2, 16)).now.steps == 1 and hooked() != before
+        exporter.stop()
+        assert hooked() == before and loop.agent.snapshot().state == "finished"
+        with pytest.raises(OSError):
+            Scrape(loop.agent.port)
+
+
+def test_forked_workers_neither_count_nor_hold_the_port():
+    done = python("""
+        import psutil, torch, exporter
+        from tests.support.models import Loop, mlp
+        from tests.support.processes import Scrape, eventually
+
+        loop = Loop(mlp())
+        loader = torch.utils.data.DataLoader(torch.ones(16, 16), batch_size=2, num_workers=4, persistent_workers=True)
+        for batch in loader:
+            loop.step(batch)
+        workers = psutil.Process().children()
+        eventually(lambda: Scrape(loop.agent.port).value("training_process_memory_bytes", process="workers"))
+        held = sum(len(worker.net_connections("tcp")) for worker in workers)
+        print(len(workers), held, Scrape(loop.agent.port).value("training_samples_total"))
+    """)
+    assert done.stdout.split() == ["4", "0", "16.0"]
+
+
+@pytest.mark.parametrize("with_loader", [False, True])
+def test_short_steps_do_not_pile_up_when_nobody_scrapes(with_loader):
+    model, batches = mlp(), [torch.ones(1, 16)] * (4 * SETTLE_MARKS)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    agent, longest = exporter.start(model, peak_flops=1e12), 0
+    for batch in DataLoader(batches, batch_size=None) if with_loader else batches:
+        model(batch).sum().backward()
+        optimizer.step()
+        longest = max(longest, len(agent._books.marks))
+    assert longest < 1.25 * SETTLE_MARKS and agent.snapshot().steps == len(batches)
