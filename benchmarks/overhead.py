@@ -90,7 +90,7 @@ def with_agent():
             recorder._hooks.wrap_class(owner)
         before = agent.snapshot().steps
         # The deferred accounting is charged too, whichever thread would have done it.
-        seconds = block(at_end=agent._books.settle)
+        seconds = block(at_end=agent._accountant.settle)
         assert agent.snapshot().steps == before + len(loader) and agent.snapshot().loss and not agent.snapshot().errors
         unhook()
         return seconds

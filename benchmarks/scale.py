@@ -20,7 +20,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from exporter.devices.nvml import _READINGS, THROTTLE_BITS
-from exporter.sinks.prometheus.page import Page
+from exporter.sinks.prometheus.page import ExpositionRenderer
 from tests.support.dashboards import ask, queries
 from tests.support.models import Loop, llama, mask_of, tokens
 from tests.support.processes import eventually, program, prometheus, run
@@ -57,7 +57,7 @@ def rank_now(base, rank, run_size, began):
 
 
 def serve(base, run_size):
-    began, pages = time.monotonic(), defaultdict(Page)
+    began, pages = time.monotonic(), defaultdict(ExpositionRenderer)
 
     class Node(BaseHTTPRequestHandler):
         def do_GET(self):

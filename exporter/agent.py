@@ -5,7 +5,7 @@ from dataclasses import replace
 from time import perf_counter, time
 from typing import TYPE_CHECKING, Any
 
-from exporter.accounting.accountant import Books
+from exporter.accounting.accountant import Accountant
 from exporter.core.snapshot import Snapshot
 from exporter.devices.hardware import Hardware
 from exporter.devices.sensors import Sensors
@@ -13,58 +13,60 @@ from exporter.flops.conventions import CONVENTIONS
 from exporter.handle import Agent
 from exporter.recording.recorder import Recorder
 from exporter.recording.user_blocks import PhaseBlock, StepBlock
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 from exporter.runtime.identity import Identity, identify
 from exporter.settings import Settings, otlp_requested
-from exporter.sinks.prometheus.server import Service
+from exporter.sinks.prometheus.server import NodeMetricsServer
 from exporter.torch_compat.private_api import compilations
 
 if TYPE_CHECKING:
-    from exporter.sinks.otlp.sink import Otlp
+    from exporter.sinks.otlp.sink import OtlpSink
 
 IMPLAUSIBLE = "MFU reads {:.2f}, above the device's peak. Check peak_flops, peak_dtype and parallelism."
 
 
 class LiveAgent(Agent):
-    def __init__(self, settings: Settings, faults: Faults) -> None:
+    def __init__(self, settings: Settings, errors: ErrorReporter) -> None:
         super().__init__(identify(settings.run))
-        self.settings, self.faults = settings, faults
-        self._books = Books(CONVENTIONS[settings.convention], faults)
-        self._sensors = Sensors(faults)
-        self._recorder = Recorder(self._books, settings, faults, lambda: self._identify().world_size, self._on_hardware)
-        self._service = Service(settings, faults, self._identify, self.snapshot)
-        self._otlp: Otlp | None = None
+        self.settings, self.errors = settings, errors
+        self._accountant = Accountant(CONVENTIONS[settings.convention], errors)
+        self._sensors = Sensors(errors)
+        self._recorder = Recorder(
+            self._accountant, settings, errors, lambda: self._identify().world_size, self._on_hardware
+        )
+        self._service = NodeMetricsServer(settings, errors, self._identify, self.snapshot)
+        self._otlp: OtlpSink | None = None
         self._recompilations, self._recompilations_seen = 0, compilations()[1]
         self._last_step: tuple[float | None, float | None] = (None, None)  # on the monotonic clock, and as Unix time
         self._final: Snapshot | None = None
 
     def begin(self, models: list[Any], meter_provider: Any) -> None:
-        with self.faults.guard("capture"):
+        with self.errors.guard("capture"):
             self._recorder.install()
         self.watch(models)
-        with self.faults.guard("serving"):
+        with self.errors.guard("serving"):
             self._service.start()
-        with self.faults.guard("process"):
+        with self.errors.guard("process"):
             self._sensors.start()
         if meter_provider is not None or (otlp_requested() if self.settings.otlp is None else self.settings.otlp):
-            with self.faults.guard("otlp"):
+            with self.errors.guard("otlp"):
                 self._begin_otlp(meter_provider)
 
     def watch(self, models: list[Any]) -> None:
         for model in models:
-            with self.faults.guard("discovery"):
+            with self.errors.guard("discovery"):
                 self._recorder.models.add(model, None)
 
     def _begin_otlp(self, meter_provider: Any) -> None:
         try:
-            from exporter.sinks.otlp.sink import Otlp
+            from exporter.sinks.otlp.sink import OtlpSink
 
-            self._otlp = Otlp(meter_provider, self.faults, self.snapshot)
+            self._otlp = OtlpSink(meter_provider, self.errors, self.snapshot)
         except ImportError as error:
-            self.faults.warn("otlp", f"OTLP is off ({error}). Install mfu-exporter with its `otlp` extra.")
+            self.errors.warn("otlp", f"OTLP is off ({error}). Install mfu-exporter with its `otlp` extra.")
             return
         if meter_provider is not None:
-            self._books.follow_steps(self._otlp.durations.extend)
+            self._accountant.follow_steps(self._otlp.durations.extend)
         self._otlp.start()
 
     def _identify(self) -> Identity:
@@ -82,9 +84,9 @@ class LiveAgent(Agent):
         if self._final is not None:
             return self._final
         identity, state = self._identify(), self._recorder.phases.state
-        with self.faults.guard("accounting"):
+        with self.errors.guard("accounting"):
             return Snapshot(identity.run, identity.rank, identity.world_size, state, **self._numbers())
-        errors = dict(self.faults.counts)
+        errors = dict(self.errors.counts)
         return Snapshot(
             identity.run, identity.rank, identity.world_size, state, unavailable="unknown_model", errors=errors
         )
@@ -95,9 +97,9 @@ class LiveAgent(Agent):
         idle_seconds = 0.0 if ended_at is None else perf_counter() - ended_at
         if ended_at != self._last_step[0]:
             self._last_step = ended_at, time() - idle_seconds
-        numbers = self._books.numbers(idle_seconds, steps.ended)
+        numbers = self._accountant.numbers(idle_seconds, steps.ended)
         if numbers.get("implausible"):
-            self.faults.warn("implausible", IMPLAUSIBLE.format(numbers["mfu"]))
+            self.errors.warn("implausible", IMPLAUSIBLE.format(numbers["mfu"]))
         seen, self._recompilations_seen = self._recompilations_seen, compilations()[1]
         self._recompilations += max(0, self._recompilations_seen - seen)  # resetting dynamo resets its count
         gpus, process = self._sensors.latest()
@@ -109,31 +111,31 @@ class LiveAgent(Agent):
             "gpus": {gpu.uuid: gpu.values for gpu in gpus},
             "gpu_throttling": {gpu.uuid: gpu.throttled for gpu in gpus},
             "process": process,
-            "errors": dict(self.faults.counts),
+            "errors": dict(self.errors.counts),
         }
 
     def step(self, seq_lens: Any, tokens: Any, flops: Any) -> AbstractContextManager[None]:
-        return StepBlock(self._recorder, self.faults, seq_lens, tokens, flops)
+        return StepBlock(self._recorder, self.errors, seq_lens, tokens, flops)
 
     def phase(self, name: object) -> AbstractContextManager[None]:
-        return PhaseBlock(self._recorder, self.faults, name)
+        return PhaseBlock(self._recorder, self.errors, name)
 
     def end(self, failure: str | None, linger: bool) -> None:
         state, failed_at = ("failed", time()) if failure else ("finished", None)
-        with self.faults.guard("capture"):
+        with self.errors.guard("capture"):
             self._recorder.remove()
             self._recorder.flush()
         self._final = replace(self.snapshot(), state=state, failure=failure, failure_timestamp=failed_at)
         if self._otlp is not None:
-            with self.faults.guard("otlp"):
+            with self.errors.guard("otlp"):
                 self._otlp.stop()
         try:
-            with self.faults.guard("serving"):
+            with self.errors.guard("serving"):
                 if linger and self.settings.linger_seconds and self._service.scraped:
                     self._service.wake()
                     self._service.final_state_scraped.wait(self.settings.linger_seconds)
         finally:
-            with self.faults.guard("serving"):
+            with self.errors.guard("serving"):
                 self._service.stop()
             self._sensors.stop()
 

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from exporter.handle import Agent
-from exporter.runtime.errors import Faults
-from exporter.runtime.exit import Ending, failure_of
+from exporter.runtime.errors import ErrorReporter
+from exporter.runtime.exit import ExitWatcher, failure_of
 from exporter.runtime.identity import identify
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _lock = threading.RLock()
 _agent: "LiveAgent | None" = None
-_ending = Ending()
+_ending = ExitWatcher()
 
 
 def _models_of(model: object) -> list[Any]:
@@ -59,8 +59,8 @@ def start(
     from exporter.settings import read_settings
 
     with _lock:
-        faults = _agent.faults if _agent else Faults()
-        settings, models = read_settings(options, faults), _models_of(model)
+        errors = _agent.errors if _agent else ErrorReporter()
+        settings, models = read_settings(options, errors), _models_of(model)
         if meter_provider is not None and not hasattr(meter_provider, "get_meter"):
             raise TypeError(
                 f"meter_provider must be an OpenTelemetry MeterProvider, not {type(meter_provider).__name__}"
@@ -70,14 +70,14 @@ def start(
                 n for n, v in options.items() if v is not None and getattr(settings, n) != getattr(_agent.settings, n)
             ]
             if differing:
-                faults.warn("again", f"the agent is already running, so {', '.join(differing)} stay as they were")
+                errors.warn("again", f"the agent is already running, so {', '.join(differing)} stay as they were")
             _agent.watch(models)
             return _agent
         if not settings.disabled:
-            with faults.guard("start"):
+            with errors.guard("start"):
                 from exporter.agent import LiveAgent
 
-                _agent = LiveAgent(settings, faults)
+                _agent = LiveAgent(settings, errors)
                 _agent.begin(models, meter_provider)
                 _ending.watch(stop)
                 return _agent
@@ -106,7 +106,7 @@ def step(
     if _agent is None or _compiling():
         return nullcontext()
     if unknown:
-        _agent.faults.warn("step keyword", f"exporter.step() takes seq_lens, tokens or flops, not {min(unknown)}")
+        _agent.errors.warn("step keyword", f"exporter.step() takes seq_lens, tokens or flops, not {min(unknown)}")
     return _agent.step(seq_lens, tokens, flops)
 
 
@@ -129,7 +129,7 @@ def _forget_in_child() -> None:
     global _agent, _lock
     agent, _agent, _lock = _agent, None, threading.RLock()
     if agent is not None:
-        with agent.faults.guard("fork"):
+        with agent.errors.guard("fork"):
             _ending.unwatch()
             agent.abandon()
 

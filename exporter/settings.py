@@ -11,7 +11,7 @@ from typing import Any
 
 from exporter.devices.peaks import checked_dtype
 from exporter.flops.conventions import convention_named
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 from exporter.runtime.identity import in_pod
 
 DEFAULT_PORT = 21400
@@ -105,7 +105,7 @@ OPTIONS: dict[str, tuple[Callable[[str], Any], Callable[[str, Any], Any]]] = {
 }
 
 
-def read_settings(arguments: Mapping[str, Any], faults: Faults) -> Settings:
+def read_settings(arguments: Mapping[str, Any], errors: ErrorReporter) -> Settings:
     """A wrong argument raises; a wrong variable warns and is passed over."""
     values = {}
     for name, (parse, check) in OPTIONS.items():
@@ -116,7 +116,7 @@ def read_settings(arguments: Mapping[str, Any], faults: Faults) -> Settings:
             try:
                 values[name] = check(name, parse(text))
             except (TypeError, ValueError) as error:
-                faults.warn(variable, f"{variable} is ignored: {error}")
+                errors.warn(variable, f"{variable} is ignored: {error}")
     return Settings(**values)
 
 

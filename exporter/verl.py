@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
-from exporter.devices.hardware import Card, card_of, default_device
+from exporter.devices.hardware import Device, default_device, describe_device
 from exporter.flops.conventions import convention_named
 from exporter.flops.cost import CostModel, text_batch
 from exporter.flops.formula import UnknownModelError, checked_lengths, cost_model_of
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 
 # In verl "B" is the base unit, whatever its name suggests.
 _UNITS = {"B": 1.0, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
-_faults = Faults()
+_errors = ErrorReporter()
 
 
 def get_device_flops(unit: str = "T", device_name: str | None = None) -> float:
@@ -22,21 +22,21 @@ def get_device_flops(unit: str = "T", device_name: str | None = None) -> float:
         raise ValueError(f"unit must be one of {', '.join(_UNITS)}, not {unit!r}")
     if device_name is not None and not isinstance(device_name, str):
         raise TypeError(f"device_name must be a name such as 'NVIDIA H200', not {device_name!r}")
-    card = _card_in_use() if device_name is None else Card("accelerator", device_name)
+    card = _device_in_use() if device_name is None else Device("accelerator", device_name)
     if (peak := card.peak()) is None:
-        _faults.warn(card.name, f"no peak is known for {card.name!r}; measure it with `mfu-exporter calibrate`")
+        _errors.warn(card.name, f"no peak is known for {card.name!r}; measure it with `mfu-exporter calibrate`")
         return math.inf
     return peak.flops_per_second / _UNITS[unit]
 
 
-def _card_in_use() -> Card:
+def _device_in_use() -> Device:
     import torch
 
     device = default_device()
     # A caller that asks before its first CUDA call still means the GPU, as it does in verl.
     if device.type == "cpu" and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
-    return card_of(device, _faults)
+    return describe_device(device, _errors)
 
 
 class FlopsCounter:
@@ -50,7 +50,7 @@ class FlopsCounter:
         try:
             self._cost = cost_model_of(config)
         except UnknownModelError as error:
-            _faults.warn(str(error), f"{error}; until then FlopsCounter answers 0")
+            _errors.warn(str(error), f"{error}; until then FlopsCounter answers 0")
 
     def estimate_flops(self, batch_seqlens: Iterable[int], delta_time: float, **kwargs: Any) -> tuple[float, float]:
         """(achieved, promised) in TFLOP/s. Keywords are accepted as verl's are, and change no count."""
@@ -58,7 +58,7 @@ class FlopsCounter:
         if not isinstance(delta_time, Real) or not 0 < delta_time < math.inf:
             raise ValueError(f"delta_time must be a positive number of seconds, not {delta_time!r}")
         if kwargs.get("images_seqlens") is not None:
-            _faults.warn("images", "FlopsCounter counts the text model only; exporter.start() also counts the tower")
+            _errors.warn("images", "FlopsCounter counts the text model only; exporter.start() also counts the tower")
         if self._promised is None:
             self._promised = get_device_flops()
         flops = self._cost.flops(batch, self._convention) if self._cost else 0

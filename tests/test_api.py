@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 import exporter
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 from exporter.runtime.identity import identify
 from exporter.settings import read_settings
 from tests.support.processes import python
@@ -75,9 +75,9 @@ def test_disabled_gives_an_inert_agent(monkeypatch):
 
 def test_defaults_outside_and_inside_a_pod(monkeypatch):
     monkeypatch.delenv("MFU_EXPORTER_PORT")
-    outside = read_settings({}, Faults())
+    outside = read_settings({}, ErrorReporter())
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "x")
-    inside = read_settings({}, Faults())
+    inside = read_settings({}, ErrorReporter())
     assert [(s.port, s.address, s.linger_seconds) for s in (outside, inside)] == [
         (21400, "127.0.0.1", 0),
         (21400, "0.0.0.0", 20),

@@ -11,7 +11,7 @@ _PLAIN_WORK = ("forward", "backward", "optimizer", "reference", "checkpoint")
 
 
 @dataclass(slots=True)
-class Span:
+class StepGroup:
     """Consecutive steps that differ only in their batches. Quick steps cost far less to price in bulk."""
 
     steps: list[Step] = field(default_factory=list)
@@ -32,9 +32,9 @@ def _alike(one: Step, other: Step) -> bool:
     )
 
 
-class PhaseClock:
+class PhaseTimeSplitter:
     def __init__(self) -> None:
-        self._span = Span()  # its times so far are those of a step that has not ended
+        self._span = StepGroup()  # its times so far are those of a step that has not ended
         self._phase = "other"
         self._since: float | None = None
         self._step_began = 0.0
@@ -43,7 +43,7 @@ class PhaseClock:
         self._typical = dict.fromkeys(COMPUTE_PHASES, 0.0)  # seconds in the latest steps that were timed in full
         self._gaps = dict.fromkeys(_GAPS, 0.0)  # their seconds since `_last_work` began
 
-    def spans(self, marks: list[Mark]) -> Iterator[Span]:
+    def spans(self, marks: list[Mark]) -> Iterator[StepGroup]:
         if marks and self._since is None:
             self._since = self._step_began = marks[0][0]
         ends = [(index, step) for index, (_, _, step) in enumerate(marks) if step is not None]
@@ -57,11 +57,11 @@ class PhaseClock:
             if following is None or marks[following[0]][0] - began_at > SPAN_SECONDS or not _alike(step, following[1]):
                 self._advance(marks[begin : index + 1])
                 self._fill_in_lean_steps(span)
-                begin, began_at, self._span = index + 1, now, Span()
+                begin, began_at, self._span = index + 1, now, StepGroup()
                 yield span
         self._advance(marks[begin:])
 
-    def _fill_in_lean_steps(self, span: Span) -> None:
+    def _fill_in_lean_steps(self, span: StepGroup) -> None:
         """Their work was marked as "other". They are taken to have split it as the steps around them did."""
         seconds, lean = span.phase_seconds, [step[4] for step in span.steps].count(LEAN)
         if timed := len(span.steps) - lean:

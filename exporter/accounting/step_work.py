@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from exporter.accounting.sequence_lengths import as_keep_mask, document_lengths
-from exporter.core.records import Call, EitherWay, Given, Input, Layout, Pending, Price, value_of
+from exporter.core.records import Call, CallCost, EitherWay, Input, ParallelLayout, Pending, UserStepCounts, value_of
 from exporter.flops.conventions import Convention
-from exporter.flops.cost import FREE, MEDIA, SOURCES, TEXT, Stream, text_batch
+from exporter.flops.cost import MEDIA, SOURCES, TEXT, ZERO_COST, InputLengths, text_batch
 
 
 @dataclass(slots=True)
-class Work:
+class StepWork:
     """None is unknown."""
 
     flops: float | None = None
@@ -25,7 +25,7 @@ class Work:
     source: str = ""
 
 
-def _streams(inputs: tuple[Input, ...], context: int) -> tuple[dict[str, Stream], dict[str, Stream], bool]:
+def _streams(inputs: tuple[Input, ...], context: int) -> tuple[dict[str, InputLengths], dict[str, InputLengths], bool]:
     """(real batch, padded batch, whether every value could be read)."""
     real, padded, certain = {}, {}, True
     for name, rows, width, mask, positions, bounds, logits in inputs:
@@ -45,14 +45,14 @@ def _streams(inputs: tuple[Input, ...], context: int) -> tuple[dict[str, Stream]
             lengths, slots = document_lengths(rows, width, mask, positions, bounds)
         if context > 1 and name != MEDIA:
             lengths, slots = [context * length for length in lengths], [context * length for length in slots]
-        real[name] = Stream(lengths, rows, logits)
-        padded[name] = real[name] if slots == lengths else Stream(slots, rows, logits)
+        real[name] = InputLengths(lengths, rows, logits)
+        padded[name] = real[name] if slots == lengths else InputLengths(slots, rows, logits)
     return real, padded, certain
 
 
 def _coalesced(calls: list[Call]) -> list[Call]:
     """Calls of one width at one price cost what they would as one batch."""
-    rest, batches = [], dict[tuple[Price, str, int, int, bool], list[Any]]()
+    rest, batches = [], dict[tuple[CallCost, str, int, int, bool], list[Any]]()
     for call in calls:
         price, inputs = call
         if len(inputs) == 1 and (price.cost is None or price.cost.additive):
@@ -68,7 +68,7 @@ def _coalesced(calls: list[Call]) -> list[Call]:
     return rest
 
 
-def work_of_calls(calls: list[Call], layout: Layout, convention: Convention) -> Work:
+def work_of_calls(calls: list[Call], layout: ParallelLayout, convention: Convention) -> StepWork:
     flops = executed = recomputed = 0.0
     source: str | None = SOURCES[0]
     batches: dict[int, tuple[int, int, int]] = {}  # for each model: tokens, slots, samples
@@ -78,8 +78,8 @@ def work_of_calls(calls: list[Call], layout: Layout, convention: Convention) -> 
             source = None
         else:
             source = max(source, price.cost.source if certain else "estimate", key=SOURCES.index)
-            with_padding, again = price.cost.half_flops(padded, convention)
-            flops += with_padding if real == padded else price.cost.half_flops(real, convention)[0]
+            with_padding, again = price.cost.flops_x2(padded, convention)
+            flops += with_padding if real == padded else price.cost.flops_x2(real, convention)[0]
             executed += with_padding
             recomputed += again
         if price.counts_batch and real:
@@ -92,10 +92,10 @@ def work_of_calls(calls: list[Call], layout: Layout, convention: Convention) -> 
                     documents = documents or len(stream.lengths)
             batches[price.model] = tokens, slots, samples + (real[MEDIA].rows if documents is None else documents)
 
-    work, sharers = Work(), layout.tensor * layout.context
-    if source is not None and any(price.cost is not FREE for price, _ in calls):
+    work, sharers = StepWork(), layout.tensor * layout.context
+    if source is not None and any(price.cost is not ZERO_COST for price, _ in calls):
         halves = 2 * sharers
-        work = Work(flops / halves, max(executed - flops, 0) / halves, recomputed / halves, source=source)
+        work = StepWork(flops / halves, max(executed - flops, 0) / halves, recomputed / halves, source=source)
     if batches and layout.first_stage:
         # Several models see one batch, and a discriminator sees it more than once.
         tokens, slots, _ = max(batches.values())
@@ -120,9 +120,9 @@ def _numbers(name: str, reading: Any) -> list[float] | None:
     return [value]
 
 
-def work_as_given(given: Given, calls: list[Call], layout: Layout, convention: Convention) -> Work:
+def work_as_given(given: UserStepCounts, calls: list[Call], layout: ParallelLayout, convention: Convention) -> StepWork:
     """`seq_lens` and `tokens` describe the batch that this rank shares; `flops` is its own."""
-    work, sharers = Work(), layout.tensor * layout.context
+    work, sharers = StepWork(), layout.tensor * layout.context
     lengths, tokens = _numbers("seq_lens", given.seq_lens), _numbers("tokens", given.tokens)
     counted = tokens if tokens is not None else lengths
     if counted is not None and layout.first_stage:
@@ -134,16 +134,16 @@ def work_as_given(given: Given, calls: list[Call], layout: Layout, convention: C
     if (flops := _numbers("flops", given.flops)) is not None:
         work.flops, work.source = sum(flops), "user"
     elif cost is not None and lengths is not None:
-        half = cost.half_flops(text_batch([int(length) for length in lengths]), convention)[0]
+        half = cost.flops_x2(text_batch([int(length) for length in lengths]), convention)[0]
         work.flops, work.source = half / 2 / sharers, cost.source
     elif cost is not None and tokens is not None:
         # Attention needs lengths. A row that was seen stands in for them, or else attention is left out.
         width = next((item[2] for _, inputs in calls for item in inputs if item[0] == TEXT), 1)
-        work.flops = cost.half_flops(text_batch([width]), convention)[0] / 2 * sum(tokens) / width / sharers
+        work.flops = cost.flops_x2(text_batch([width]), convention)[0] / 2 * sum(tokens) / width / sharers
         by_token_alone = cost.formula is None and all(term.unit in ("token", "logit") for term in cost.terms)
         work.source = cost.source if by_token_alone else "estimate"
     if cost is not None and flops is None and work.source not in ("", "user"):
-        models = {price.model for price, _ in calls if price.cost is not FREE}
+        models = {price.model for price, _ in calls if price.cost is not ZERO_COST}
         if len(models) > 1 or any(term.stream != TEXT for term in cost.terms):
             work.source = "estimate"  # the lengths describe only part of the work
     return work

@@ -5,10 +5,10 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
-from exporter.accounting.phase_times import PhaseClock, Span
-from exporter.accounting.step_work import Work, loss_of, work_as_given, work_of_calls
+from exporter.accounting.phase_times import PhaseTimeSplitter, StepGroup
+from exporter.accounting.step_work import StepWork, loss_of, work_as_given, work_of_calls
 from exporter.accounting.window import Window
-from exporter.core.records import COMPUTE_PHASES, PARTIAL, PHASES, STEADY, Layout, Mark, Setup, Step
+from exporter.core.records import COMPUTE_PHASES, PARTIAL, PHASES, STEADY, Mark, ParallelLayout, RunInfo, Step
 from exporter.core.snapshot import STEP_BUCKETS_SECONDS
 from exporter.flops.conventions import Convention
 from exporter.version import __version__
@@ -19,20 +19,20 @@ _BITS = {"fp4": 4, "fp8": 8}
 _MAX_EXPONENT = 700.0
 
 
-class Ledger:
+class RunTotals:
     """Not safe for two threads at once."""
 
     def __init__(self, convention: Convention, report: Callable[[str, Exception], None]) -> None:
         self.on_steps: Callable[[list[float]], None] | None = None  # is told the seconds of each
         self._convention = convention
         self._report = report
-        self._clock = PhaseClock()
+        self._clock = PhaseTimeSplitter()
         self._window = Window()
         self._totals: dict[str, float] = {}
         self._phase_seconds = dict.fromkeys(PHASES, 0.0)
         self._step_counts = [0] * (len(STEP_BUCKETS_SECONDS) + 1)
-        self._setup: Setup | None = None
-        self._last = Work()
+        self._setup: RunInfo | None = None
+        self._last = StepWork()
         self._losses: list[tuple[Any, float | None]] = []
         self._reason: str | None = None
         self.steps_taken = 0  # partial ones too
@@ -41,29 +41,29 @@ class Ledger:
         for span in self._clock.spans(marks):
             self._add_span(span)
 
-    def _work_of(self, steps: list[Step]) -> tuple[Work, str | None]:
+    def _work_of(self, steps: list[Step]) -> tuple[StepWork, str | None]:
         _, _, given, setup, _ = steps[0]
         calls = [call for step in steps for call in step[0]]
-        layout = setup.layout or Layout()
+        layout = setup.layout or ParallelLayout()
         try:
             if given is not None:
                 work = work_as_given(given, calls, layout, self._convention)
             else:
-                work = work_of_calls(calls, layout, self._convention) if calls else Work()
+                work = work_of_calls(calls, layout, self._convention) if calls else StepWork()
         except Exception as error:
             self._report("accounting", error)
-            return Work(), "unknown_model"
+            return StepWork(), "unknown_model"
         if setup.layout is None:
             if given is None or given.flops is None:
-                return Work(), "unknown_layout"
-            work = Work(work.flops, source=work.source)
+                return StepWork(), "unknown_layout"
+            work = StepWork(work.flops, source=work.source)
         if setup.misses_work and work.flops is not None and given is None:
             work.source = "estimate"
         if work.flops is None:
             return work, "unknown_model" if calls or (given and given.price) else setup.no_calls_reason
         return work, None if setup.peak else "unknown_device"
 
-    def _add_span(self, span: Span) -> None:
+    def _add_span(self, span: StepGroup) -> None:
         self.steps_taken += len(span.steps)
         phases, wait_seconds = span.phase_seconds, span.wait_seconds
         _, _, _, setup, kind = span.steps[-1]
@@ -108,7 +108,7 @@ class Ledger:
             "phase_seconds": dict(self._phase_seconds) if any(self._step_counts) else {},
         }
         numbers["unavailable"] = None if "mfu" in numbers else self._reason or "warming_up"
-        setup = self._setup or Setup()
+        setup = self._setup or RunInfo()
         if self._losses and (loss := loss_of(self._losses)) is not None:
             numbers["loss"] = loss
             if setup.language_model and loss < _MAX_EXPONENT:

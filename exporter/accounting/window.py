@@ -3,14 +3,14 @@
 from collections import deque
 from dataclasses import dataclass
 
-from exporter.accounting.step_work import Work
+from exporter.accounting.step_work import StepWork
 
 WINDOW_SECONDS = 60.0
 MIN_GRACE_SECONDS = 1.0
 
 
 @dataclass(slots=True)
-class Sums:
+class WindowBucket:
     end: float = 0.0
     longest: float = 0.0
     steps: int = 0
@@ -28,14 +28,14 @@ _ADDED = ("steps", "seconds", "compute_seconds", "flops", "padding_flops", "reco
 
 class Window:
     def __init__(self) -> None:
-        self._seconds: deque[Sums] = deque()  # the steps that ended within one second share an entry
+        self._seconds: deque[WindowBucket] = deque()  # the steps that ended within one second share an entry
 
     def clear(self) -> None:
         self._seconds.clear()
 
-    def add(self, end: float, durations: list[float], compute_seconds: float, work: Work) -> None:
+    def add(self, end: float, durations: list[float], compute_seconds: float, work: StepWork) -> None:
         if not self._seconds or end // 1 != self._seconds[-1].end // 1:
-            self._seconds.append(Sums(end))
+            self._seconds.append(WindowBucket(end))
             while self._seconds[0].end <= end - WINDOW_SECONDS:
                 self._seconds.popleft()
         sums = self._seconds[-1]
@@ -50,7 +50,7 @@ class Window:
         sums.tokens += work.tokens or 0
         sums.samples += work.samples or 0
 
-    def total(self, idle_seconds: float, steps_in_flight: int) -> tuple[Sums, float] | None:
+    def total(self, idle_seconds: float, steps_in_flight: int) -> tuple[WindowBucket, float] | None:
         """The sums, and by how long the next step is overdue, `idle_seconds` after the host ended the last one."""
         if not self._seconds:
             return None
@@ -58,7 +58,7 @@ class Window:
         overdue = max(0.0, idle_seconds - grace)
         last = self._seconds[-1]
         kept = [sums for sums in self._seconds if sums.end > last.end + overdue - WINDOW_SECONDS] or [last]
-        total = Sums()
+        total = WindowBucket()
         for name in _ADDED:
             setattr(total, name, sum(getattr(sums, name) for sums in kept))
         return (total, overdue) if total.seconds > 0 else None

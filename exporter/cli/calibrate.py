@@ -6,9 +6,9 @@ import typer
 
 from exporter.cli.output import Json, console, print_json, progress, scaled, table
 from exporter.devices import calibration
-from exporter.devices.hardware import available_devices, card_of
+from exporter.devices.hardware import available_devices, describe_device
 from exporter.devices.peaks import short_dtype, table_peak
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 
 
 def calibrate(
@@ -31,7 +31,7 @@ def calibrate(
         raise ValueError(f"--dtype must be one of {', '.join(calibration.MEASURABLE)}, not {dtype!r}")
     try:
         chosen = torch.empty(0, device=device or available_devices()[0]).device
-        card = card_of(chosen, Faults())
+        card = describe_device(chosen, ErrorReporter())
         precisions = [short_dtype(dtype)] if dtype else ["fp32", "bf16"] if card.kind == "cpu" else ["bf16"]
         with progress("Multiplying matrices"):
             peaks = [calibration.measure(chosen, precision, seconds) for precision in precisions]

@@ -10,7 +10,7 @@ import typer
 
 from exporter import api
 from exporter.cli.output import Json, console, percent, print_json, scaled
-from exporter.cli.scrape import History, scrape
+from exporter.cli.scrape import ScrapeWindow, scrape
 
 REFRESH_SECONDS = 1.0
 PIPED_REFRESH_SECONDS = 5.0
@@ -31,7 +31,7 @@ def demo(
     from exporter.cli.view import render
 
     agent = api.start(port=port, address="127.0.0.1", disabled=False)
-    url, history, screen = f"http://127.0.0.1:{agent.port}/metrics", History(), console(stderr=as_json)
+    url, history, screen = f"http://127.0.0.1:{agent.port}/metrics", ScrapeWindow(), console(stderr=as_json)
     refreshed_at = time.monotonic()
     with Live(console=screen, auto_refresh=False, redirect_stdout=False) as live:
         with suppress(KeyboardInterrupt):

@@ -9,7 +9,7 @@ from exporter.cli.output import Json, TrustRemoteCode, console, one_of, percent,
 from exporter.flops.config import load_config
 from exporter.flops.conventions import CONVENTIONS, convention_named
 from exporter.flops.formula import UnknownModelError, architecture_of
-from exporter.tools.planning.plan import Sizing, amount, batch_figures, run_figures, sizing_of
+from exporter.tools.planning.plan import ModelSize, amount, batch_figures, run_figures, sizing_of
 
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM")
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -29,7 +29,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def _sizing(name: str, seq_length: int, trust_remote_code: bool) -> Sizing:
+def _sizing(name: str, seq_length: int, trust_remote_code: bool) -> ModelSize:
     config = load_config(name)
     # The table describes a language model with its head. A tower or another head changes the counts.
     classes = config.get("architectures") or ["CausalLM"]

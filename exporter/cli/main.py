@@ -35,7 +35,7 @@ def _app(wanted: list[str]) -> typer.Typer:
     return app
 
 
-def _modernised(arguments: list[str]) -> list[str]:
+def _translate_llamafactory_flags(arguments: list[str]) -> list[str]:
     """LLaMA-Factory's scripts take `--train_on_prompt True`, and `--flash_attn` with or without a value."""
     if arguments[:1] == ["run"]:
         return arguments
@@ -55,7 +55,11 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for terminals that lack the bars' characters
     try:
-        sys.exit(_app(sys.argv[1:2])(_modernised(sys.argv[1:]), prog_name="mfu-exporter", standalone_mode=False))
+        sys.exit(
+            _app(sys.argv[1:2])(
+                _translate_llamafactory_flags(sys.argv[1:]), prog_name="mfu-exporter", standalone_mode=False
+            )
+        )
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except Exception as error:

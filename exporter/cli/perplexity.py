@@ -84,8 +84,8 @@ def perplexity(
         raise ValueError(f"--output {output} must be a file in a folder that exists and can be written")
 
     with progress("Loading the model"):
-        from exporter.devices.hardware import card_of
-        from exporter.runtime.errors import Faults
+        from exporter.devices.hardware import describe_device
+        from exporter.runtime.errors import ErrorReporter
         from exporter.tools.perplexity import scoring
 
         tokenizer, loaded = scoring.load(name, trust_remote_code)
@@ -109,7 +109,7 @@ def perplexity(
     if unscored:
         _note(f"{len(unscored)} sample(s) are null, with nothing to score or no finite loss: {'; '.join(unscored[:5])}")
     kept = [(loss, count) for loss, count, value in zip(scores.losses, scores.counts, values, strict=True) if value]
-    tokens, peak = sum(count for _, count in kept), card_of(loaded.device, Faults()).peak()
+    tokens, peak = sum(count for _, count in kept), describe_device(loaded.device, ErrorReporter()).peak()
     corpus = _perplexity(sum(loss for loss, _ in kept), tokens)
     mfu = scores.flops / scores.seconds / peak.flops_per_second if scores.flops and peak else None
     if as_json:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 from exporter.settings import read_settings
 
 
@@ -28,7 +28,7 @@ def run(
     Example: mfu-exporter run -- torchrun --nproc-per-node 8 train.py
     """
     given = {"port": port, "run": name}
-    read_settings(given, Faults())
+    read_settings(given, ErrorReporter())
     variables = {f"MFU_EXPORTER_{option.upper()}": str(value) for option, value in given.items() if value is not None}
     paths = (str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH"))
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

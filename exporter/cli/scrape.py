@@ -59,7 +59,7 @@ def scrape(url: str) -> dict[tuple[str, int], Rank]:
     return ranks
 
 
-class History:
+class ScrapeWindow:
     """Turns successive scrapes into a summary of each run."""
 
     def __init__(self) -> None:

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import typer
 
 from exporter.cli.output import Json, console, print_json
-from exporter.cli.scrape import History, Rank, metrics_url, scrape
-from exporter.runtime.errors import Faults
+from exporter.cli.scrape import Rank, ScrapeWindow, metrics_url, scrape
+from exporter.runtime.errors import ErrorReporter
 from exporter.settings import read_settings
 
 
-def _look(urls: list[str], history: History) -> tuple[list[dict[str, Any]], list[str]]:
+def _look(urls: list[str], history: ScrapeWindow) -> tuple[list[dict[str, Any]], list[str]]:
     from concurrent.futures import ThreadPoolExecutor
 
     ranks: dict[tuple[str, int], Rank] = {}
@@ -42,8 +42,8 @@ def top(
 
     from exporter.cli.view import render
 
-    targets = list(dict.fromkeys(map(metrics_url, urls or [str(read_settings({}, Faults()).port)])))
-    history, screen = History(), console()
+    targets = list(dict.fromkeys(map(metrics_url, urls or [str(read_settings({}, ErrorReporter()).port)])))
+    history, screen = ScrapeWindow(), console()
     runs, problems = _look(targets, history)
     if not runs:
         raise ValueError(f"{problems[0]}. Is a job running with exporter.start()?")

@@ -64,7 +64,7 @@ def _process(otel_name: str, kind: Kind, unit: str, key: str, help: str) -> Metr
 # fmt: off
 STEP_DURATION = Metric(
     "training.step.duration", "histogram", "s", "Wall time from one step's end to the next.", lambda s: ())
-FATE = (
+LIFECYCLE_METRICS = (
     Metric("training.state", "gauge", "", "What the process is doing now.", lambda s: [((s.state,), 1)], ("state",)),
     Metric("training.failure", "gauge", "", "Present only once the rank has failed, to say how.",
            lambda s: [((s.failure,), 1)] if s.failure else (), ("cause",)),
@@ -86,7 +86,7 @@ METRICS = (
     _field("training.mfu.implausible", "gauge", "", "implausible", "1 while MFU is above what the device can do."),
     Metric("training.mfu.unavailable", "gauge", "", "Present only while MFU is absent, to say why.",
            lambda s: [((s.unavailable,), 1)] if s.unavailable else (), ("reason",)),
-    *FATE,
+    *LIFECYCLE_METRICS,
     Metric("training.info", "gauge", "", "How the number was made.",
            lambda s: [(tuple(s.info.get(label, "") for label in INFO_LABELS), 1)], INFO_LABELS),
     _field("training.world_size", "gauge", "{rank}", "world_size", "Ranks in the job."),

@@ -37,7 +37,7 @@ def value_of(reading: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     """How many ranks share this rank's batch."""
 
     tensor: int = 1
@@ -47,7 +47,7 @@ class Layout:
 
 
 @dataclass(eq=False)
-class Price:
+class CallCost:
     """What one kind of call costs. Capture may complete it until the step that first uses it ends."""
 
     cost: CostModel | None
@@ -57,7 +57,7 @@ class Price:
 
 
 @dataclass(frozen=True)
-class Setup:
+class RunInfo:
     """What is known of the run when a step ends."""
 
     model: str = ""
@@ -65,28 +65,28 @@ class Setup:
     device: str = ""
     devices: int | None = None
     peak: Peak | None = None
-    layout: Layout | None = field(default_factory=Layout)  # None: it cannot be worked out
+    layout: ParallelLayout | None = field(default_factory=ParallelLayout)  # None: it cannot be worked out
     language_model: bool = False
     misses_work: bool = False
     no_calls_reason: str = "model_not_found"
 
 
 @dataclass(frozen=True)
-class Given:
+class UserStepCounts:
     """The arguments of `exporter.step()`, as readings."""
 
     seq_lens: Any
     tokens: Any
     flops: Any
-    price: Price | None
+    price: CallCost | None
 
 
 # (stream, rows, width, reading of the mask, of position ids, of cumulative lengths or a patch grid, logits kept)
 # In place of a mask's reading there may be a tuple of its rows' sums.
 Input = tuple[str, int, int, Any, Any, Any, int]
-Call = tuple[Price, tuple[Input, ...]]
+Call = tuple[CallCost, tuple[Input, ...]]
 # (calls, losses as (reading, weight or None for "average them"), given, setup, kind)
-Step = tuple[list[Call], list[tuple[Any, float | None]], Given | None, Setup, int]
+Step = tuple[list[Call], list[tuple[Any, float | None]], UserStepCounts | None, RunInfo, int]
 Mark = tuple[float, str, Step | None]
 
 # Kinds of step.

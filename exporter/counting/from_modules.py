@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from exporter.flops.cost import DECODER, FREE, MEDIA, TEXT, CostModel, Term, Unit, merged
+from exporter.flops.cost import DECODER, MEDIA, TEXT, ZERO_COST, CostModel, Term, Unit, merged
 from exporter.flops.formula import Architecture, terms_of
-from exporter.flops.layers import Pairs
+from exporter.flops.layers import AttentionShape
 from exporter.introspection import module_info
 from exporter.introspection.discovery import runs_its_model_once
 from exporter.torch_compat import private_api
@@ -27,7 +27,7 @@ _LAST = ("down_proj", "w2", "wo")
 
 
 @dataclass(frozen=True)
-class _Place:
+class _WalkContext:
     stream: str
     unit: Unit = "token"
     share: float = 1  # of the tokens that come here
@@ -38,7 +38,7 @@ class _Place:
     layer: int | None = None
 
 
-class Survey:
+class ModuleTreeCounter:
     """Each `_visit` takes and returns whether the activations at that point need a gradient."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Survey:
         self._frozen = self._sliced = False
         self.core_parameters = 0.0
         self.embedding_weights = math.prod(module_info.token_table(root))
-        self._visit("", root, _Place(TEXT if TEXT in streams else MEDIA), input_needs_gradient)
+        self._visit("", root, _WalkContext(TEXT if TEXT in streams else MEDIA), input_needs_gradient)
 
     def _layer_ratios(self) -> list[float]:
         """For each layer found, its weights over the table's."""
@@ -96,11 +96,16 @@ class Survey:
         if not self._priceable:
             return None
         if not terms:
-            return FREE
+            return ZERO_COST
         return CostModel(terms, source, self.embedding_weights, round(self.core_parameters))
 
-    def _bill(
-        self, place: _Place, macs: float, gradients: int, pairs: Pairs | None = None, keys: str | None = None
+    def _count(
+        self,
+        place: _WalkContext,
+        macs: float,
+        gradients: int,
+        pairs: AttentionShape | None = None,
+        keys: str | None = None,
     ) -> None:
         flops = 2 * macs * place.share
         if place.stream == MEDIA and place.unit != "sample":
@@ -110,8 +115,8 @@ class Survey:
             term = replace(term, unit="pair", keys=keys, causal=pairs.causal and not keys, window=pairs.window)
         self._terms.append(term)
 
-    def _weight(self, place: _Place, size: float, trained: bool, flowing: bool) -> bool:
-        self._bill(place, size, trained + flowing)
+    def _weight(self, place: _WalkContext, size: float, trained: bool, needs_grad: bool) -> bool:
+        self._count(place, size, trained + needs_grad)
         self._frozen |= not trained
         if place.stream != MEDIA and not place.adapter:
             if place.layer is not None:
@@ -120,36 +125,36 @@ class Survey:
                 self._as_in_table = False
         if not place.in_head:
             self.core_parameters += size * place.share
-        return flowing or trained
+        return needs_grad or trained
 
-    def _visit(self, name: str, module: nn.Module, place: _Place, flowing: bool) -> bool:
+    def _visit(self, name: str, module: nn.Module, place: _WalkContext, needs_grad: bool) -> bool:
         if place.stream != MEDIA and _TOWERS.fullmatch(name):
             if MEDIA not in self._streams:
-                return flowing
-            return self._visit(name, module, replace(place, stream=MEDIA), False) or flowing
+                return needs_grad
+            return self._visit(name, module, replace(place, stream=MEDIA), False) or needs_grad
         place = self._place_of(name, module, place)
-        if module_info.is_lookup(module):
-            return flowing or module_info.is_trained(module)
+        if module_info.is_embedding(module):
+            return needs_grad or module_info.is_trained(module)
         if isinstance(module, nn.ModuleList | nn.ModuleDict) and name != "experts":
-            return self._visit_list(module, place, flowing)
+            return self._visit_list(module, place, needs_grad)
         if "base_layer" in dict(private_api.children(module)):
-            return self._visit_adapted(module, place, flowing)
-        after = self._visit_own(module, place, flowing)
+            return self._visit_adapted(module, place, needs_grad)
+        after = self._visit_own(module, place, needs_grad)
         if (
             pairs := module_info.attention_pairs(module, self._config, self._causal or place.stream == DECODER)
         ) is not None:
-            return self._visit_attention(name, module, place, flowing, pairs) or after
+            return self._visit_attention(name, module, place, needs_grad, pairs) or after
         if macs := module_info.recurrence_macs(module):
-            self._bill(place, macs, 2 * (after or any(parameter.requires_grad for parameter in module.parameters())))
+            self._count(place, macs, 2 * (after or any(parameter.requires_grad for parameter in module.parameters())))
         children = sorted(module_info.used_children(module), key=lambda item: item[0] not in _FIRST)
         side_by_side = name == "experts" or any(child in _SIDE_BY_SIDE for child, _ in children)
         for child_name, child in sorted(children, key=lambda item: side_by_side and item[0] in _LAST):
             after |= self._visit(
-                child_name, child, place, flowing if side_by_side and child_name not in _LAST else after
+                child_name, child, place, needs_grad if side_by_side and child_name not in _LAST else after
             )
         return after
 
-    def _place_of(self, name: str, module: nn.Module, place: _Place) -> _Place:
+    def _place_of(self, name: str, module: nn.Module, place: _WalkContext) -> _WalkContext:
         if name == "prompt_encoder":
             self._as_in_table = False
         if name == "decoder" and DECODER in self._streams:
@@ -163,13 +168,13 @@ class Survey:
             count = module_info.expert_count(module)
             chosen = module_info.experts_per_token(*self._root.modules())
             place = replace(place, share=chosen / count if chosen and count else 1)
-        if module_info.named(module, "CheckpointWrapper"):
+        if module_info.has_base_named(module, "CheckpointWrapper"):
             return replace(place, recomputed=True)
         if vars(module).get("gradient_checkpointing") is True and module.training:
             return replace(place, checkpoints_layers=True, recomputed=place.layer is not None)
         return place
 
-    def _visit_list(self, module: nn.Module, place: _Place, flowing: bool) -> bool:
+    def _visit_list(self, module: nn.Module, place: _WalkContext, needs_grad: bool) -> bool:
         for name, child in private_api.children(module):
             inner = place
             if place.layer is None and not place.in_head and name.isdigit():
@@ -180,31 +185,31 @@ class Survey:
                     recomputed=place.recomputed
                     or (vars(child).get("gradient_checkpointing", place.checkpoints_layers) is True and child.training),
                 )
-            flowing = self._visit(name, child, inner, flowing)
-        return flowing
+            needs_grad = self._visit(name, child, inner, needs_grad)
+        return needs_grad
 
-    def _visit_own(self, module: nn.Module, place: _Place, flowing: bool) -> bool:
+    def _visit_own(self, module: nn.Module, place: _WalkContext, needs_grad: bool) -> bool:
         own = [parameter for parameter in private_api.parameter_table(module).values() if parameter is not None]
         weights = dict(module_info.matrices(module))
         slices = self._tensor if module_info.is_shard(module) else 1
         self._sliced |= slices > 1 or any(hasattr(parameter, "placements") for parameter in own)
         if shape := module_info.linear_shape(module):
             self._patch = self._patch or (shape[0] if place.stream == MEDIA else 0)
-            self._weight(place, slices * shape[0] * shape[1], module_info.is_trained(module), flowing)
+            self._weight(place, slices * shape[0] * shape[1], module_info.is_trained(module), needs_grad)
             weights["weight"] = private_api.parameter_table(module).get("weight")
-            return self._count_vectors(own, weights, place) or flowing or module_info.is_trained(module)
+            return self._count_vectors(own, weights, place) or needs_grad or module_info.is_trained(module)
         if module_info.is_convolution(module) and place.stream == MEDIA:
             if self._patch > 1 or module.kernel_size != module.stride:
                 self._priceable = False  # its cost depends on sizes that only running the model shows
             elif not self._patch:
                 self._patch = math.prod(module_info.logical_shape(module.weight)[1:])
-        after = flowing
+        after = needs_grad
         for name, weight in weights.items():
             size = slices * math.prod(module_info.logical_shape(weight))
-            after |= self._weight(place, size, weight.requires_grad, after if name in _LAST else flowing)
+            after |= self._weight(place, size, weight.requires_grad, after if name in _LAST else needs_grad)
         return self._count_vectors(own, weights, place) or after
 
-    def _count_vectors(self, own: list[nn.Parameter], weights: dict[str, object], place: _Place) -> bool:
+    def _count_vectors(self, own: list[nn.Parameter], weights: dict[str, object], place: _WalkContext) -> bool:
         """Adds the biases and norms to the parameter count, and says whether any is trained."""
         vectors = [parameter for parameter in own if not any(parameter is weight for weight in weights.values())]
         if not place.in_head:
@@ -213,10 +218,10 @@ class Survey:
             )
         return any(vector.requires_grad for vector in vectors)
 
-    def _visit_adapted(self, module: nn.Module, place: _Place, flowing: bool) -> bool:
+    def _visit_adapted(self, module: nn.Module, place: _WalkContext, needs_grad: bool) -> bool:
         parts = dict(private_api.children(module))
         base = parts["base_layer"]
-        after = self._visit("base_layer", base, place, flowing)
+        after = self._visit("base_layer", base, place, needs_grad)
         if (
             not isinstance(parts.get("lora_A"), nn.ModuleDict)
             or len(getattr(module, "lora_magnitude_vector", ()))
@@ -224,18 +229,20 @@ class Survey:
         ):
             self._as_in_table = False
         for adapter in getattr(module, "active_adapters", ()):
-            through = flowing
+            through = needs_grad
             for table in ("lora_A", "lora_B"):
                 if table in parts and (half := dict(private_api.children(parts[table])).get(adapter)) is not None:
                     through = self._visit(table, half, replace(place, adapter=True), through)
             after |= through
         return after or any(parameter.requires_grad for parameter in module.parameters())
 
-    def _visit_attention(self, name: str, module: nn.Module, place: _Place, flowing: bool, pairs: Pairs) -> bool:
+    def _visit_attention(
+        self, name: str, module: nn.Module, place: _WalkContext, needs_grad: bool, pairs: AttentionShape
+    ) -> bool:
         cross = DECODER in self._streams and module_info.is_cross_attention(name, module)
         keys = (TEXT if TEXT in self._streams else MEDIA) if cross else None
         own = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
-        needs = dict.fromkeys("qkv", flowing or (own and isinstance(module, nn.MultiheadAttention)))
+        needs = dict.fromkeys("qkv", needs_grad or (own and isinstance(module, nn.MultiheadAttention)))
         later = []
         for child_name, child in module_info.used_children(module):
             branches = _branches(child_name.lower())
@@ -254,12 +261,12 @@ class Survey:
         if place.stream == MEDIA:
             pairs = replace(pairs, causal=False, window=None)
         scores = needs["q"] or needs["k"] or own
-        self._bill(place, pairs.qk, needs["q"] + needs["k"], pairs, keys)
-        self._bill(place, pairs.v, scores + needs["v"], pairs, keys)
-        flowing = scores or needs["v"]
+        self._count(place, pairs.qk, needs["q"] + needs["k"], pairs, keys)
+        self._count(place, pairs.v, scores + needs["v"], pairs, keys)
+        needs_grad = scores or needs["v"]
         for child_name, child in later:
-            flowing = self._visit(child_name, child, place, flowing)
-        return flowing
+            needs_grad = self._visit(child_name, child, place, needs_grad)
+        return needs_grad
 
 
 def _branches(name: str) -> str:

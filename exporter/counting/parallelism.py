@@ -7,16 +7,30 @@ from typing import Any
 
 from torch import nn
 
-from exporter.core.records import Layout
-from exporter.counting.from_modules import Survey
+from exporter.core.records import ParallelLayout
+from exporter.counting.from_modules import ModuleTreeCounter
 from exporter.counting.resolver import known_architecture
 from exporter.flops.cost import TEXT
 from exporter.introspection import module_info
-from exporter.introspection.discovery import Sightings
+from exporter.introspection.discovery import HeapScan
 
 _TENSOR = ("tp", "tensor", "tensor_parallel", "mp", "model")
 _CONTEXT = ("cp", "context", "context_parallel", "sp")
-_NEITHER = ("dp", "ddp", "fsdp", "hsdp", "efsdp", "data", "batch", "shard", "replicate", "ep", "etp", "expert", "pp")
+_DATA_OR_PIPELINE_DIMS = (
+    "dp",
+    "ddp",
+    "fsdp",
+    "hsdp",
+    "efsdp",
+    "data",
+    "batch",
+    "shard",
+    "replicate",
+    "ep",
+    "etp",
+    "expert",
+    "pp",
+)
 UNKNOWN_LAYOUT = (
     "the model seems to be split over ranks in a way that cannot be read, so MFU is absent. Say how, as in "
     "start(parallelism={'tensor': 8}); for plain data parallelism, start(parallelism={})."
@@ -32,7 +46,7 @@ def _tensor_degree(models: list[nn.Module]) -> int | None:
     """From the meshes of the weights; None if one has a dimension of unknown purpose."""
     degree = 1
     for model in models:
-        sharded_by_fsdp = any(module_info.named(module, "FSDPModule") for module in model.modules())
+        sharded_by_fsdp = any(module_info.has_base_named(module, "FSDPModule") for module in model.modules())
         for parameter in model.parameters():
             if not hasattr(parameter, "placements"):
                 continue
@@ -40,21 +54,25 @@ def _tensor_degree(models: list[nn.Module]) -> int | None:
             other = [
                 size
                 for (name, size), placement in zip(dimensions, parameter.placements, strict=True)
-                if name not in _TENSOR + _CONTEXT and not name.startswith(_NEITHER) and not placement.is_replicate()
+                if name not in _TENSOR + _CONTEXT
+                and not name.startswith(_DATA_OR_PIPELINE_DIMS)
+                and not placement.is_replicate()
             ]
             # FSDP shards along one dimension, whatever its name; any further one splits the computation.
-            other = other[sharded_by_fsdp and not any(name.startswith(_NEITHER) for name, _ in dimensions) :]
+            other = other[
+                sharded_by_fsdp and not any(name.startswith(_DATA_OR_PIPELINE_DIMS) for name, _ in dimensions) :
+            ]
             if len(other) > 1:
                 return None
             degree = max(degree, math.prod(other), *(size for name, size in dimensions if name in _TENSOR))
     return degree
 
 
-def _hides_slices(model: nn.Module) -> bool:
+def _looks_tensor_sharded(model: nn.Module) -> bool:
     if any(map(module_info.is_shard, model.modules())):
         return True
     known = known_architecture(model)
-    return known is not None and Survey(model, (TEXT,), known).narrower_than_config
+    return known is not None and ModuleTreeCounter(model, (TEXT,), known).narrower_than_config
 
 
 def _framework_splits_models() -> bool:
@@ -63,8 +81,8 @@ def _framework_splits_models() -> bool:
 
 
 def layout_of(
-    models: list[nn.Module], given: Mapping[str, int] | None, world_size: int, seen: Sightings
-) -> Layout | None:
+    models: list[nn.Module], given: Mapping[str, int] | None, world_size: int, seen: HeapScan
+) -> ParallelLayout | None:
     """None where something suggests model parallelism that cannot be worked out."""
     own = {id(module) for model in models for module in model.modules()}
     stages = [stage.stage_index for stage in seen.stages if id(getattr(stage, "submod", None)) in own]
@@ -73,15 +91,15 @@ def layout_of(
     if pipelined and not stages and models:
         first_stage = any(_holds_input_layer(model) for model in models)
     if world_size == 1 and given is None:
-        return Layout(1, 1, first_stage, pipelined)
+        return ParallelLayout(1, 1, first_stage, pipelined)
 
     tensor = _tensor_degree(models)
     context = max((size for mesh in seen.meshes for name, size in _dimensions(mesh) if name in _CONTEXT), default=1)
     if given is not None:
-        return Layout(given.get("tensor", tensor or 1), given.get("context", context), first_stage, pipelined)
-    if tensor is None or (tensor == 1 and (_framework_splits_models() or any(map(_hides_slices, models)))):
+        return ParallelLayout(given.get("tensor", tensor or 1), given.get("context", context), first_stage, pipelined)
+    if tensor is None or (tensor == 1 and (_framework_splits_models() or any(map(_looks_tensor_sharded, models)))):
         return None
-    return Layout(tensor, context, first_stage, pipelined)
+    return ParallelLayout(tensor, context, first_stage, pipelined)
 
 
 def _holds_input_layer(model: nn.Module) -> bool:
@@ -90,4 +108,4 @@ def _holds_input_layer(model: nn.Module) -> bool:
     if indices and min(indices) > 0:
         return False
     attends = any(map(module_info.attention_size, model.modules())) or module_info.output_head(model) is not None
-    return any(map(module_info.is_lookup, model.modules())) or not attends
+    return any(map(module_info.is_embedding, model.modules())) or not attends

@@ -6,19 +6,19 @@ from typing import Any
 
 from torch import nn
 
-from exporter.core.records import Input, Price
-from exporter.counting.from_modules import Survey
-from exporter.counting.op_trace.scaling import Extent, attribute, batch_as_run, runs_along_rows
-from exporter.counting.op_trace.tracer import Trace
-from exporter.counting.trainable_state import Freezing
+from exporter.core.records import CallCost, Input
+from exporter.counting.from_modules import ModuleTreeCounter
+from exporter.counting.op_trace.scaling import InputShape, attribute, batch_as_run, runs_along_rows
+from exporter.counting.op_trace.tracer import ForwardTracer
+from exporter.counting.trainable_state import TrainableState
 from exporter.flops import registry
 from exporter.flops.config import load_config
 from exporter.flops.conventions import CONVENTIONS
-from exporter.flops.cost import FREE, MEDIA, TEXT, Batch, CostModel, Term, merged
+from exporter.flops.cost import MEDIA, TEXT, ZERO_COST, Batch, CostModel, Term, merged
 from exporter.flops.formula import Architecture, architecture_of
 from exporter.introspection import discovery, module_info
-from exporter.introspection.batch_inputs import Signature, find_streams
-from exporter.runtime.errors import Faults
+from exporter.introspection.batch_inputs import InputSpec, find_streams
+from exporter.runtime.errors import ErrorReporter
 from exporter.settings import Settings
 from exporter.torch_compat import private_api
 
@@ -35,7 +35,7 @@ UNKNOWN_MODEL = (
 Shape = tuple[tuple[int, ...], object]  # the widths of a call's streams, and the sizes of its other arguments
 
 
-def drop_unused_head(price: Price, whole: nn.Module) -> None:
+def drop_unused_head(price: CallCost, whole: nn.Module) -> None:
     """A call of the backbone is billed with the head, unless backward shows that nothing used it."""
     head = module_info.output_head(whole)
     weight = None if head is None else private_api.parameter_table(head).get("weight")
@@ -66,41 +66,41 @@ def given_cost(whole: nn.Module | None, streams: list[str], settings: Settings) 
 
 
 @dataclass
-class _Kind:
+class _CacheEntry:
     """One kind of call: the same inputs, to the same frozen and trained weights."""
 
-    settled: Price | None = None  # right for every shape
-    traced: list[tuple[Shape, Price, Batch]] = field(default_factory=list)  # each right near its shape
-    guess: Price | None = None
+    settled: CallCost | None = None  # right for every shape
+    traced: list[tuple[Shape, CallCost, Batch]] = field(default_factory=list)  # each right near its shape
+    guess: CallCost | None = None
     others: object = None  # the other arguments' sizes that `settled` is right for; None is any
 
 
 @dataclass
-class Watching:
+class PendingTrace:
     """A trace, from its forward until its step ends."""
 
-    trace: Trace
-    price: Price
-    survey: Survey
-    kind: _Kind
+    trace: ForwardTracer
+    price: CallCost
+    survey: ModuleTreeCounter
+    kind: _CacheEntry
     others: object
-    extents: dict[str, Extent]
+    extents: dict[str, InputShape]
     arguments: dict[str, Any]  # held only while the forward runs
 
 
-class Pricer:
+class CostResolver:
     """It holds no module, so that a model which the user drops is freed."""
 
-    def __init__(self, whole: nn.Module, signature: Signature, settings: Settings, faults: Faults) -> None:
+    def __init__(self, whole: nn.Module, signature: InputSpec, settings: Settings, errors: ErrorReporter) -> None:
         self.signature = signature
         self.tensor_parallel = 1
-        self.counts_batch = self.bills_given_rate = True
-        self._settings, self._faults = settings, faults
+        self.counts_batch = self.applies_flops_per_token = True
+        self._settings, self._errors = settings, errors
         self._name, self._model = type(whole).__name__, id(whole)
-        self.freezing = Freezing(whole)
-        self._by_freezing: dict[tuple[bool, ...], dict[object, _Kind]] = {}
-        self._kinds: dict[object, _Kind] = {}
-        self.plain_prices: dict[int, Price] = {}  # of plain text, by its width, while nothing changes
+        self.freezing = TrainableState(whole)
+        self._by_freezing: dict[tuple[bool, ...], dict[object, _CacheEntry]] = {}
+        self._kinds: dict[object, _CacheEntry] = {}
+        self.plain_prices: dict[int, CallCost] = {}  # of plain text, by its width, while nothing changes
         self._traces_left = MAX_TRACES if settings.trace and private_api.can_trace() else 0
         self.trains = False
 
@@ -111,7 +111,7 @@ class Pricer:
         self._kinds = self._by_freezing.setdefault(tuple(self.freezing.state), {})
         self.plain_prices, self.trains = {}, self.freezing.trains
 
-    def known_price(self, inputs: tuple[Input, ...], needs_gradient: bool, others: object) -> Price | None:
+    def known_price(self, inputs: tuple[Input, ...], needs_gradient: bool, others: object) -> CallCost | None:
         kind = self._kinds.get(_key(inputs, needs_gradient))
         if kind is None or (kind.settled is not None and kind.others in (None, others)):
             return kind.settled if kind else None
@@ -130,19 +130,21 @@ class Pricer:
         needs_gradient: bool,
         others: object,
         arguments: dict[str, Any] | None,
-    ) -> tuple[Price, Watching | None]:
+    ) -> tuple[CallCost, PendingTrace | None]:
         """`arguments` is None where the call must not be traced. A trace is returned ready to begin."""
-        kind = self._kinds.setdefault(_key(inputs, needs_gradient), _Kind())
+        kind = self._kinds.setdefault(_key(inputs, needs_gradient), _CacheEntry())
         if any(nn.parameter.is_lazy(parameter) for parameter in whole.parameters()):
             return self._price(None), None
         kind.settled, kind.others = self._price(None), None  # what stands if anything below fails
         if given := given_cost(whole, [item[0] for item in inputs], self._settings):
-            once_a_step = self._settings.flops_per_token is not None and not self.bills_given_rate
-            kind.settled = self._price(FREE if once_a_step else given)
+            once_a_step = self._settings.flops_per_token is not None and not self.applies_flops_per_token
+            kind.settled = self._price(ZERO_COST if once_a_step else given)
             return kind.settled, None
-        extents = {name: Extent(rows, width, logits) for name, rows, width, _, _, _, logits in inputs}
+        extents = {name: InputShape(rows, width, logits) for name, rows, width, _, _, _, logits in inputs}
         patched = any(item[0] == MEDIA and item[5] is not None for item in inputs)
-        survey = Survey(whole, extents, known_architecture(whole), needs_gradient, self.tensor_parallel, patched)
+        survey = ModuleTreeCounter(
+            whole, extents, known_architecture(whole), needs_gradient, self.tensor_parallel, patched
+        )
         price = self._price(survey.cost_model() if inputs else None)
         if survey.exact or arguments is None or not inputs or not self._may_trace(whole):
             self._settle_without_trace(kind, price)
@@ -151,39 +153,39 @@ class Pricer:
             grid = arguments.get("image_grid_thw")
             extents[MEDIA] = replace(extents[MEDIA], images=len(arguments["video_grid_thw"] if grid is None else grid))
         self._traces_left -= 1
-        trace = Trace(whole, extents, find_streams(self.signature, arguments), list(arguments.values()))
+        trace = ForwardTracer(whole, extents, find_streams(self.signature, arguments), list(arguments.values()))
         kind.settled = None
         kind.traced.append(((tuple(item[2] for item in inputs), others), price, {}))
-        return price, Watching(trace, price, survey, kind, others, extents, arguments)
+        return price, PendingTrace(trace, price, survey, kind, others, extents, arguments)
 
-    def _price(self, cost: CostModel | None) -> Price:
-        return Price(cost, self._model, counts_batch=self.counts_batch)
+    def _price(self, cost: CostModel | None) -> CallCost:
+        return CallCost(cost, self._model, counts_batch=self.counts_batch)
 
     def _may_trace(self, whole: nn.Module) -> bool:
         if not self._traces_left or self.tensor_parallel > 1:
             return False
         return not any(
             private_api.is_compiled(module)
-            or module_info.named(module, "ScriptModule", "DataParallel")
+            or module_info.has_base_named(module, "ScriptModule", "DataParallel")
             # In evaluation mode it has a fast path, which it leaves when watched, and so would change bits.
             or (isinstance(module, nn.MultiheadAttention) and not module.training)
             for module in whole.modules()
         )
 
-    def _settle_without_trace(self, kind: _Kind, price: Price) -> None:
+    def _settle_without_trace(self, kind: _CacheEntry, price: CallCost) -> None:
         if kind.guess is not None:  # earlier traces are better than the tree
             kind.settled, self._traces_left = None, 0
             return
         kind.settled, kind.others = price, None
         if price.cost is None:
-            self._faults.warn("unknown_model", UNKNOWN_MODEL.format(self._name))
+            self._errors.warn("unknown_model", UNKNOWN_MODEL.format(self._name))
         elif price.cost.source == "estimate":
             self._doubt("it could not be traced, so its FLOPs come from the shapes of its weights")
 
     def _doubt(self, why: str) -> None:
-        self._faults.warn(f"estimate {self._name}", f'the MFU of {self._name} has flops_source="estimate": {why}')
+        self._errors.warn(f"estimate {self._name}", f'the MFU of {self._name} has flops_source="estimate": {why}')
 
-    def swaps_dimensions(self, watching: Watching) -> bool:
+    def swaps_dimensions(self, watching: PendingTrace) -> bool:
         """Whether the trace shows that batch and sequence were taken for each other. It corrects that."""
         extent = watching.extents.get(TEXT)
         if (
@@ -194,16 +196,16 @@ class Pricer:
             return False
         self.signature.sequence_first = not self.signature.sequence_first
         for name, old in watching.extents.items():
-            watching.extents[name] = Extent(old.width, old.rows)
+            watching.extents[name] = InputShape(old.width, old.rows)
         return True
 
-    def conclude(self, watching: Watching, whole: nn.Module | None, completed: bool) -> None:
+    def conclude(self, watching: PendingTrace, whole: nn.Module | None, completed: bool) -> None:
         """Fills in the price, once the step's backward has shown which weights were used."""
         trace, price, kind = watching.trace, watching.price, watching.kind
         self.plain_prices = {}
         kind.traced = [entry for entry in kind.traced if entry[1] is not price]
         if trace.error is not None:
-            self._faults.report("trace", trace.error)
+            self._errors.report("trace", trace.error)
         if trace.met_compiled_code or trace.error is not None:
             self._traces_left = 0
             self._settle_without_trace(kind, price)
@@ -214,17 +216,20 @@ class Pricer:
         trace.finish()
         config = module_info.config_of(whole) if whole is not None else None
         if any(getattr(config, name, 0) for name in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop")):
-            trace.doubts.append("layers that are dropped at random")
+            trace.uncertain_ops.append("layers that are dropped at random")
         terms = merged(attribute(trace.products, watching.extents))
         if not terms:
-            price.cost = None if trace.doubts else FREE
+            price.cost = None if trace.uncertain_ops else ZERO_COST
             self._settle_without_trace(kind, price)
             return
-        if trace.doubts:
-            self._doubt(f"{trace.doubts[0]} could not be priced for sure")
+        if trace.uncertain_ops:
+            self._doubt(f"{trace.uncertain_ops[0]} could not be priced for sure")
         survey = watching.survey
         cost = CostModel(
-            terms, "estimate" if trace.doubts else "trace", survey.embedding_weights, round(survey.core_parameters)
+            terms,
+            "estimate" if trace.uncertain_ops else "trace",
+            survey.embedding_weights,
+            round(survey.core_parameters),
         )
         batch = batch_as_run(trace.products, watching.extents)
         price.cost = cost
@@ -248,7 +253,7 @@ class Pricer:
 
 
 def _agree(one: CostModel, other: CostModel, batch: Batch) -> bool:
-    return math.isclose(*(cost.half_flops(batch, CONVENTIONS["full"])[0] for cost in (one, other)), rel_tol=AGREEMENT)
+    return math.isclose(*(cost.flops_x2(batch, CONVENTIONS["full"])[0] for cost in (one, other)), rel_tol=AGREEMENT)
 
 
 def _key(inputs: tuple[Input, ...], needs_gradient: bool) -> object:

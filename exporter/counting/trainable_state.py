@@ -12,7 +12,7 @@ ALWAYS_CHECKED_PARAMETERS = 64
 CHECK_SECONDS = 0.02  # between looks, in a larger model
 
 
-class Freezing:
+class TrainableState:
     """It holds no module, so that a model which the user drops is freed."""
 
     def __init__(self, whole: nn.Module) -> None:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from exporter.devices import calibration
 from exporter.devices.peaks import Peak, table_peak
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 
 if TYPE_CHECKING:
     from exporter.devices.nvml import Gpu
 
 
 @dataclass(frozen=True)
-class Card:
+class Device:
     kind: str  # torch's device type
     name: str
     sm_count: int | None = None
@@ -34,7 +34,7 @@ class Card:
 
 @dataclass(frozen=True)
 class Hardware:
-    cards: tuple[Card, ...]
+    cards: tuple[Device, ...]
     peak: Peak | None  # of all the cards together
 
     @property
@@ -49,15 +49,15 @@ def _cpu_name() -> str:
     return f"CPU {platform.processor() or platform.machine()}"
 
 
-def card_of(device: Any, faults: Faults) -> Card:
+def describe_device(device: Any, errors: ErrorReporter) -> Device:
     """`device` already holds tensors, so asking about it initialises nothing."""
     import torch
 
     if device.type == "cpu":
-        return Card("cpu", _cpu_name())
+        return Device("cpu", _cpu_name())
     backend = getattr(torch, device.type, None)
     if backend is None or not hasattr(backend, "get_device_properties"):
-        return Card(device.type, device.type)
+        return Device(device.type, device.type)
     properties = backend.get_device_properties(device)
     name = str(properties.name)
     sm_count = getattr(properties, "gpu_eu_count", None) or getattr(properties, "multi_processor_count", None)
@@ -70,12 +70,12 @@ def card_of(device: Any, faults: Faults) -> Card:
             # Under MIG the UUID can be the parent's, whose name would claim the whole card.
             name = name if "MIG" in name else gpu.name
         except Exception as error:
-            faults.warn(
+            errors.warn(
                 "nvml",
                 f"NVML cannot see this GPU ({error}), so training_gpu_* is absent and torch's name for it is used. "
                 "Install the driver's libnvidia-ml, or in a container add 'utility' to NVIDIA_DRIVER_CAPABILITIES.",
             )
-    return Card(device.type, name, sm_count, gpu)
+    return Device(device.type, name, sm_count, gpu)
 
 
 def default_device() -> Any:
@@ -89,15 +89,15 @@ def default_device() -> Any:
     return torch.device("cpu")
 
 
-def hardware_of(devices: Sequence[Any], given_peak: float | None, dtype: str | None, faults: Faults) -> Hardware:
+def hardware_of(devices: Sequence[Any], given_peak: float | None, dtype: str | None, errors: ErrorReporter) -> Hardware:
     """`given_peak` is the user's figure for one device."""
-    cards = tuple(card_of(device, faults) for device in devices)
+    cards = tuple(describe_device(device, errors) for device in devices)
     if given_peak is not None:
         return Hardware(cards, Peak(given_peak * len(cards), dtype or "", "user"))
     peaks = []
     for card in cards:
         if (peak := card.peak(dtype)) is None:
-            faults.warn(
+            errors.warn(
                 "unknown_device",
                 f"no {dtype or 'bf16'} peak is known for {card.name!r}, so MFU is absent. Give it in FLOP/s with "
                 "start(peak_flops=...) or MFU_EXPORTER_PEAK_FLOPS, or measure it with `mfu-exporter calibrate`.",

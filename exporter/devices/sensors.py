@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 
 if TYPE_CHECKING:
     from exporter.devices.nvml import Gpu, GpuReading
@@ -19,8 +19,8 @@ STALE_SECONDS = 30.0
 
 
 class Sensors:
-    def __init__(self, faults: Faults) -> None:
-        self._faults = faults
+    def __init__(self, errors: ErrorReporter) -> None:
+        self._errors = errors
         self._gpus: Sequence[Gpu] = ()
         self._process = psutil.Process()
         self._children: list[psutil.Process] = []
@@ -53,9 +53,9 @@ class Sensors:
         while not self._stopped:
             gpus: tuple[GpuReading, ...] = ()
             process: dict[str, float] = {}
-            with self._faults.guard("nvml"):
+            with self._errors.guard("nvml"):
                 gpus = tuple(gpu.read() for gpu in self._gpus)
-            with self._faults.guard("process"):
+            with self._errors.guard("process"):
                 process = self._read_process()
             self._latest = (time.monotonic(), gpus, process)
             if self._wake.wait(POLL_SECONDS):

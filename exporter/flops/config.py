@@ -82,7 +82,7 @@ def whole_number(name: str, value: object, minimum: int = 1) -> int:
     return int(number)
 
 
-class Fields:
+class ConfigView:
     """A config's values, over the defaults of its family."""
 
     def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:

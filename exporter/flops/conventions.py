@@ -8,9 +8,9 @@ class Convention:
     """A document of `s` tokens under a window `w` has `(sw*s*w + ww*w*w + ss*s*s) / 2` causal pairs."""
 
     name: str
-    sw: int = 0
-    ww: int = 0
-    ss: int = 0
+    length_times_window: int = 0
+    window_squared: int = 0
+    length_squared: int = 0
     bills_embedding: bool = False
     parameters_only: bool = False
 
@@ -18,10 +18,10 @@ class Convention:
 CONVENTIONS = {
     convention.name: convention
     for convention in (
-        Convention("masked", sw=2, ww=-1),
-        Convention("full", ss=2),
-        Convention("verl-2025", sw=2, bills_embedding=True),
-        Convention("verl-2026", sw=1, bills_embedding=True),
+        Convention("masked", length_times_window=2, window_squared=-1),
+        Convention("full", length_squared=2),
+        Convention("verl-2025", length_times_window=2, bills_embedding=True),
+        Convention("verl-2026", length_times_window=1, bills_embedding=True),
         Convention("6n", parameters_only=True),
     )
 }

@@ -16,7 +16,7 @@ MEDIA = "media"
 SOURCES = ("user", "formula", "trace", "estimate")  # from the most certain to the least
 
 
-class Stream(NamedTuple):
+class InputLengths(NamedTuple):
     """One input of a batch. A token of `MEDIA` is a value or patch of an image or sound."""
 
     lengths: Sequence[int]  # of each document
@@ -24,7 +24,7 @@ class Stream(NamedTuple):
     logits: int = 0  # positions of each row that reach the output head; 0 is all
 
 
-Batch = Mapping[str, Stream]
+Batch = Mapping[str, InputLengths]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Term:
     causal: bool = False
     window: int | None = None
 
-    def half_units(self, batch: Batch, convention: Convention) -> int:
+    def units_x2(self, batch: Batch, convention: Convention) -> int:
         """Twice the number of units, so that half pairs stay whole numbers."""
         stream = batch.get(self.stream)
         if stream is None:
@@ -60,10 +60,12 @@ class Term:
         if not self.causal:
             return 2 * squares
         if self.window is None:
-            return (convention.sw + convention.ww + convention.ss) * squares
+            return (convention.length_times_window + convention.window_squared + convention.length_squared) * squares
         windows = [min(length, self.window) for length in lengths]
-        cut: int = convention.sw * sum(map(mul, lengths, windows)) + convention.ww * sum(map(mul, windows, windows))
-        return cut + convention.ss * squares
+        cut: int = convention.length_times_window * sum(map(mul, lengths, windows)) + convention.window_squared * sum(
+            map(mul, windows, windows)
+        )
+        return cut + convention.length_squared * squares
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class CostModel:
         """Whether two batches cost what they would as one."""
         return self.formula is None and all(term.unit != "call" for term in self.terms)
 
-    def half_flops(self, batch: Batch, convention: Convention) -> tuple[float, float]:
+    def flops_x2(self, batch: Batch, convention: Convention) -> tuple[float, float]:
         """Twice the (model, recomputed) FLOPs: exact integers wherever the terms are."""
         text = batch.get(TEXT) or batch.get(DECODER)
         if self.formula is not None:
@@ -87,21 +89,21 @@ class CostModel:
         model: float = 0
         recomputed: float = 0
         for term in self.terms:
-            units = term.half_units(batch, convention)
+            units = term.units_x2(batch, convention)
             model += term.flops * units
             recomputed += term.recomputed * units
         if convention.bills_embedding and text:
             model += 12 * self.embedding_weights * sum(text.lengths)
         elif convention.parameters_only and self.source != "user":
-            billed = 12 * self.core_parameters * (sum(text.lengths) if text else batch[MEDIA].rows)
-            return billed, billed * recomputed / model if recomputed else 0
+            counted = 12 * self.core_parameters * (sum(text.lengths) if text else batch[MEDIA].rows)
+            return counted, counted * recomputed / model if recomputed else 0
         return model, recomputed
 
     def flops(self, batch: Batch, convention: Convention) -> int:
-        return int(self.half_flops(batch, convention)[0] // 2)
+        return int(self.flops_x2(batch, convention)[0] // 2)
 
 
-FREE = CostModel((), SOURCES[0])  # a lookup or a norm that is called on its own
+ZERO_COST = CostModel((), SOURCES[0])  # a lookup or a norm that is called on its own
 
 
 def merged(terms: Iterable[Term]) -> tuple[Term, ...]:
@@ -115,4 +117,4 @@ def merged(terms: Iterable[Term]) -> tuple[Term, ...]:
 
 
 def text_batch(lengths: Sequence[int]) -> Batch:
-    return {TEXT: Stream(lengths, len(lengths))}
+    return {TEXT: InputLengths(lengths, len(lengths))}

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from exporter.flops.config import Fields
+from exporter.flops.config import ConfigView
 from exporter.flops.layers import (
     Attention,
     Block,
-    Either,
     Experts,
     Flag,
     Mamba2,
     Mlp,
+    PerLayerChoice,
     Rule,
     always,
     gated_delta_net,
@@ -34,23 +34,23 @@ def all_but_every(name: str, period: int) -> Rule:
     return lambda fields, layer: (layer + 1) % fields.size(name, period) != 0
 
 
-def upper_layers(fields: Fields, layer: int) -> bool:
+def upper_layers(fields: ConfigView, layer: int) -> bool:
     return fields.flag("use_sliding_window") and layer >= fields.size("max_window_layers", 28, minimum=0)
 
 
-def window_enabled(fields: Fields, layer: int) -> bool:
+def window_enabled(fields: ConfigView, layer: int) -> bool:
     return fields.flag("use_sliding_window")
 
 
-def on_sparse_step(fields: Fields, layer: int) -> bool:
+def on_sparse_step(fields: ConfigView, layer: int) -> bool:
     return layer not in fields.items("mlp_only_layers") and (layer + 1) % fields.size("decoder_sparse_step", 1) == 0
 
 
-def after_dense_layers(fields: Fields, layer: int) -> bool:
+def after_dense_layers(fields: ConfigView, layer: int) -> bool:
     return layer >= fields.size("first_k_dense_replace", minimum=0)
 
 
-def linear_layer(fields: Fields, layer: int) -> bool:
+def linear_layer(fields: ConfigView, layer: int) -> bool:
     listed = fields.layer_type(layer)
     return listed == "linear_attention" if listed else all_but_every("full_attention_interval", 4)(fields, layer)
 
@@ -58,7 +58,7 @@ def linear_layer(fields: Fields, layer: int) -> bool:
 def layer_is(*names: str) -> Rule:
     """For Nemotron-H, whose layers are named in a list or spelt in a string, a letter each."""
 
-    def rule(fields: Fields, layer: int) -> bool:
+    def rule(fields: ConfigView, layer: int) -> bool:
         kind = fields.layer_type(layer) or str(fields.get("hybrid_override_pattern") or "")[layer : layer + 1]
         if not kind:
             raise ValueError("config field layers_block_type (or hybrid_override_pattern) is missing or too short")
@@ -77,22 +77,22 @@ GATED = Mlp()
 EXPERT = Mlp(width="moe_intermediate_size")
 QWEN2_ATTENTION = Attention(bias=True, out_bias=False, sliding=upper_layers)
 QWEN_EXPERTS = Experts(EXPERT, Mlp(width="shared_expert_intermediate_size", group="experts"), shared_gate=True)
-DEEPSEEK_MLP = Either(
+DEEPSEEK_MLP = PerLayerChoice(
     after_dense_layers, Experts(EXPERT, replace(EXPERT, times="n_shared_experts", group="experts")), GATED
 )
-QWEN_HYBRID = Either(linear_layer, gated_delta_net, Attention(head_norm=True, gated=True))
+QWEN_HYBRID = PerLayerChoice(linear_layer, gated_delta_net, Attention(head_norm=True, gated=True))
 GLM_ATTENTION = Attention(out_bias=False, head_norm="use_qk_norm")
 NEMOTRON_MLP = Mlp(gated=False, bias="mlp_bias")
 NEMOTRON_EXPERTS = Experts(
     replace(EXPERT, gated=False), replace(NEMOTRON_MLP, width="moe_shared_expert_intermediate_size", group="experts")
 )
-NEMOTRON_H_LAYER = Either(
+NEMOTRON_H_LAYER = PerLayerChoice(
     layer_is("M", "mamba", "linear_attention"),
     Mamba2("mamba_num_heads", "mamba_head_dim"),
-    Either(
+    PerLayerChoice(
         layer_is("*", "attention", "full_attention"),
         Attention(bias=False),
-        Either(layer_is("E", "moe"), NEMOTRON_EXPERTS, NEMOTRON_MLP),
+        PerLayerChoice(layer_is("E", "moe"), NEMOTRON_EXPERTS, NEMOTRON_MLP),
     ),
 )
 
@@ -123,14 +123,16 @@ FAMILIES: dict[str, Family] = {
     ),
     "qwen2": Family((QWEN2_ATTENTION, GATED)),
     "qwen2_moe": Family(
-        (replace(QWEN2_ATTENTION, bias="qkv_bias"), Either(on_sparse_step, QWEN_EXPERTS, GATED)),
+        (replace(QWEN2_ATTENTION, bias="qkv_bias"), PerLayerChoice(on_sparse_step, QWEN_EXPERTS, GATED)),
         defaults={"qkv_bias": True},
     ),
     "qwen3": Family((Attention(head_norm=True, sliding=upper_layers), GATED), defaults={"head_dim": 128}),
     "qwen3_moe": Family(
-        (Attention(head_norm=True, sliding=window_enabled), Either(on_sparse_step, Experts(EXPERT), GATED))
+        (Attention(head_norm=True, sliding=window_enabled), PerLayerChoice(on_sparse_step, Experts(EXPERT), GATED))
     ),
-    "qwen3_next": Family((QWEN_HYBRID, Either(on_sparse_step, QWEN_EXPERTS, GATED)), defaults={"head_dim": 256}),
+    "qwen3_next": Family(
+        (QWEN_HYBRID, PerLayerChoice(on_sparse_step, QWEN_EXPERTS, GATED)), defaults={"head_dim": 256}
+    ),
     "qwen3_5_text": Family((QWEN_HYBRID, GATED), defaults={"head_dim": 256}),
     "qwen3_5_moe_text": Family((QWEN_HYBRID, QWEN_EXPERTS), defaults={"head_dim": 256}),
     "gemma": Family((Attention(), GATED), defaults=GEMMA),

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from exporter.flops import registry
-from exporter.flops.config import MAX_LAYERS, Fields, load_config, whole_number
+from exporter.flops.config import MAX_LAYERS, ConfigView, load_config, whole_number
 from exporter.flops.conventions import convention_named
 from exporter.flops.cost import CostModel, Term, merged, text_batch
 from exporter.flops.families import FAMILIES, SAME_AS, UNSUPPORTED_OPTIONS, Family
-from exporter.flops.layers import Part
+from exporter.flops.layers import SizedBlock
 
 
 class UnknownModelError(ValueError):
@@ -18,15 +18,15 @@ class UnknownModelError(ValueError):
 
 @dataclass(frozen=True)
 class Architecture:
-    layers: tuple[tuple[Part, ...], ...]
-    embedding: Part
-    final_norm: Part
-    head: Part
+    layers: tuple[tuple[SizedBlock, ...], ...]
+    embedding: SizedBlock
+    final_norm: SizedBlock
+    head: SizedBlock
     token_table: int  # weights
     tied: bool
 
     @property
-    def core(self) -> list[Part]:
+    def core(self) -> list[SizedBlock]:
         return [*(part for layer in self.layers for part in layer), self.final_norm]
 
     @property
@@ -38,7 +38,7 @@ class Architecture:
         return CostModel(terms_of([*self.core, self.head]), "formula", self.token_table, core_parameters)
 
 
-def terms_of(parts: Iterable[Part]) -> tuple[Term, ...]:
+def terms_of(parts: Iterable[SizedBlock]) -> tuple[Term, ...]:
     terms = []
     for part in parts:
         terms.append(Term("token", 6 * (part.weights + part.recurrence)))
@@ -47,7 +47,7 @@ def terms_of(parts: Iterable[Part]) -> tuple[Term, ...]:
     return merged(terms)
 
 
-def _family_of(config: Mapping[str, Any]) -> tuple[Family, Fields]:
+def _family_of(config: Mapping[str, Any]) -> tuple[Family, ConfigView]:
     model_type = "cpm" if "dim_model" in config else config.get("model_type")
     if not isinstance(model_type, str):
         raise ValueError(f"config field model_type must name the model's family, not {model_type!r}")
@@ -63,7 +63,7 @@ def _family_of(config: Mapping[str, Any]) -> tuple[Family, Fields]:
     for option in UNSUPPORTED_OPTIONS:
         if values.get(option):
             raise UnknownModelError(f"no formula for model_type {model_type!r} with {option}")
-    return family, Fields(values, family.defaults)
+    return family, ConfigView(values, family.defaults)
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
@@ -75,15 +75,18 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
         raise ValueError(f"config field num_hidden_layers is {depth}; the limit is {MAX_LAYERS}")
     norm = hidden * (1 + family.norm_bias)
     layers = tuple(
-        (*(part for block in family.blocks for part in block(fields, layer)), Part("norm", vectors=family.norms * norm))
+        (
+            *(part for block in family.blocks for part in block(fields, layer)),
+            SizedBlock("norm", vectors=family.norms * norm),
+        )
         for layer in range(depth)
     )
     transform = fields.flag(family.head_transform)
     return Architecture(
         layers=layers,
-        embedding=Part("embedding", vectors=hidden * (vocabulary + sum(map(fields.size, family.lookups)))),
-        final_norm=Part("norm", vectors=norm),
-        head=Part("head", hidden * (vocabulary + hidden * transform), (hidden + norm + vocabulary) * transform),
+        embedding=SizedBlock("embedding", vectors=hidden * (vocabulary + sum(map(fields.size, family.lookups)))),
+        final_norm=SizedBlock("norm", vectors=norm),
+        head=SizedBlock("head", hidden * (vocabulary + hidden * transform), (hidden + norm + vocabulary) * transform),
         token_table=hidden * vocabulary,
         tied=fields.flag("tie_word_embeddings"),
     )

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from exporter.flops.config import Fields
+from exporter.flops.config import ConfigView
 
 
 @dataclass(frozen=True)
-class Pairs:
+class AttentionShape:
     """An attention layer's multiply-adds for one query-key pair, over all heads."""
 
     qk: int
@@ -17,7 +17,7 @@ class Pairs:
 
 
 @dataclass(frozen=True)
-class Part:
+class SizedBlock:
     """A sized block."""
 
     group: str
@@ -25,15 +25,15 @@ class Part:
     vectors: int = 0  # parameters that a token uses in no product: biases, norms, lookups
     idle: int = 0  # parameters of the experts that a token is not sent to
     recurrence: int = 0  # multiply-adds of one token with a recurrent state
-    pairs: Pairs | None = None
+    pairs: AttentionShape | None = None
 
     @property
     def parameters(self) -> int:
         return self.weights + self.vectors + self.idle
 
 
-Block = Callable[[Fields, int], list[Part]]
-Rule = Callable[[Fields, int], bool]
+Block = Callable[[ConfigView, int], list[SizedBlock]]
+Rule = Callable[[ConfigView, int], bool]
 Flag = str | bool  # the config field that decides, or the answer
 
 
@@ -47,11 +47,11 @@ def delta_rule_macs(state_size: int) -> int:
     return 3 * state_size
 
 
-def never(fields: Fields, layer: int) -> bool:
+def never(fields: ConfigView, layer: int) -> bool:
     return False
 
 
-def always(fields: Fields, layer: int) -> bool:
+def always(fields: ConfigView, layer: int) -> bool:
     return True
 
 
@@ -66,7 +66,7 @@ class Attention:
     causal: Flag = True
     sliding: Rule = never  # which layers have a window, when the config lists no layer_types
 
-    def __call__(self, fields: Fields, layer: int) -> list[Part]:
+    def __call__(self, fields: ConfigView, layer: int) -> list[SizedBlock]:
         hidden, heads = fields.hidden, fields.size("num_attention_heads")
         if fields.get("head_dim") is None and hidden < heads:
             raise ValueError("config field num_attention_heads is larger than hidden_size")
@@ -84,11 +84,11 @@ class Attention:
         sliding = listed == "sliding_attention" if listed else self.sliding(fields, layer)
         window = (fields.size("sliding_window", 0, minimum=0) or None) if sliding else None
         causal = fields.flag(self.causal) and not fields.flag("use_bidirectional_attention")
-        pairs = Pairs(queries, queries, causal, window)
-        return [Part("attention", hidden * (projected + queries), vectors, pairs=pairs)]
+        pairs = AttentionShape(queries, queries, causal, window)
+        return [SizedBlock("attention", hidden * (projected + queries), vectors, pairs=pairs)]
 
 
-def latent_attention(fields: Fields, layer: int) -> list[Part]:
+def latent_attention(fields: ConfigView, layer: int) -> list[SizedBlock]:
     hidden, heads = fields.hidden, fields.size("num_attention_heads")
     plain, rotary = fields.size("qk_nope_head_dim"), fields.size("qk_rope_head_dim", minimum=0)
     q_rank, kv_rank = fields.size("q_lora_rank", 0), fields.size("kv_lora_rank")
@@ -100,7 +100,7 @@ def latent_attention(fields: Fields, layer: int) -> list[Part]:
         + values * hidden
     )
     vectors = q_rank + kv_rank + (q_rank + kv_rank + rotary + hidden) * fields.flag("attention_bias")
-    return [Part("attention", weights, vectors, pairs=Pairs(queries, values))]
+    return [SizedBlock("attention", weights, vectors, pairs=AttentionShape(queries, values))]
 
 
 @dataclass(frozen=True)
@@ -113,13 +113,13 @@ class Mlp:
     scalars: int = 0
     group: str = "mlp"
 
-    def __call__(self, fields: Fields, layer: int) -> list[Part]:
+    def __call__(self, fields: ConfigView, layer: int) -> list[SizedBlock]:
         hidden = fields.hidden
         width = fields.size(self.width, self.ratio * hidden if self.ratio else None, minimum=self.group == "mlp")
         if self.times:
             width *= fields.size(self.times, 0, minimum=0)
         biases = ((1 + self.gated) * width + hidden) * fields.flag(self.bias)
-        return [Part(self.group, (2 + self.gated) * hidden * width, biases + self.scalars)]
+        return [SizedBlock(self.group, (2 + self.gated) * hidden * width, biases + self.scalars)]
 
 
 @dataclass(frozen=True)
@@ -129,19 +129,19 @@ class Experts:
     shared_gate: bool = False
     router_bias: bool = False
 
-    def __call__(self, fields: Fields, layer: int) -> list[Part]:
+    def __call__(self, fields: ConfigView, layer: int) -> list[SizedBlock]:
         count, chosen = fields.size("num_experts"), fields.size("num_experts_per_tok")
         if chosen > count:
             raise ValueError(f"config field num_experts_per_tok is {chosen}, but there are only {count} experts")
         (one,) = self.expert(fields, layer)
         return [
-            Part("router", fields.hidden * (count + self.shared_gate), count * self.router_bias),
-            Part("experts", chosen * one.weights, chosen * one.vectors, idle=(count - chosen) * one.parameters),
+            SizedBlock("router", fields.hidden * (count + self.shared_gate), count * self.router_bias),
+            SizedBlock("experts", chosen * one.weights, chosen * one.vectors, idle=(count - chosen) * one.parameters),
             *(self.shared(fields, layer) if self.shared else ()),
         ]
 
 
-def gated_delta_net(fields: Fields, layer: int) -> list[Part]:
+def gated_delta_net(fields: ConfigView, layer: int) -> list[SizedBlock]:
     heads, key_dim = fields.size("linear_num_value_heads"), fields.size("linear_key_head_dim")
     value_dim = fields.size("linear_value_head_dim")
     values = heads * value_dim
@@ -149,7 +149,7 @@ def gated_delta_net(fields: Fields, layer: int) -> list[Part]:
     weights = fields.hidden * (convolved + 2 * values + 2 * heads) + convolved * fields.size(
         "linear_conv_kernel_dim", 4
     )
-    return [Part("recurrent", weights, 2 * heads + value_dim, recurrence=delta_rule_macs(values * key_dim))]
+    return [SizedBlock("recurrent", weights, 2 * heads + value_dim, recurrence=delta_rule_macs(values * key_dim))]
 
 
 @dataclass(frozen=True)
@@ -157,21 +157,23 @@ class Mamba2:
     heads: str = "num_heads"
     head_dim: str = "head_dim"
 
-    def __call__(self, fields: Fields, layer: int) -> list[Part]:
+    def __call__(self, fields: ConfigView, layer: int) -> list[SizedBlock]:
         hidden, heads, state = fields.hidden, fields.size(self.heads), fields.size("state_size")
         inner = heads * fields.size(self.head_dim)
         convolved = inner + 2 * fields.size("n_groups") * state
         projected = inner + convolved + heads
         weights = hidden * (projected + inner) + convolved * fields.size("conv_kernel", 4)
         biases = convolved * fields.flag("use_conv_bias") + (projected + hidden) * fields.flag("use_bias")
-        return [Part("recurrent", weights, 3 * heads + inner + biases, recurrence=state_space_macs(inner * state))]
+        return [
+            SizedBlock("recurrent", weights, 3 * heads + inner + biases, recurrence=state_space_macs(inner * state))
+        ]
 
 
 @dataclass(frozen=True)
-class Either:
+class PerLayerChoice:
     rule: Rule
     then: Block
     otherwise: Block
 
-    def __call__(self, fields: Fields, layer: int) -> list[Part]:
+    def __call__(self, fields: ConfigView, layer: int) -> list[SizedBlock]:
         return (self.then if self.rule(fields, layer) else self.otherwise)(fields, layer)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from exporter.core.snapshot import Snapshot
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 from exporter.settings import OPTIONS, read_settings
 
 
@@ -11,7 +11,7 @@ def check_options(options: dict[str, Any]) -> None:
     """Raises now, where the callback is made, rather than when training begins."""
     if unknown := options.keys() - OPTIONS.keys() - {"meter_provider"}:
         raise TypeError(f"{min(unknown)} is not an option of exporter.start()")
-    read_settings(options, Faults())
+    read_settings(options, ErrorReporter())
 
 
 def logged_values(snapshot: Snapshot) -> dict[str, float]:

@@ -31,7 +31,7 @@ _PLAIN_TEXT = frozenset(
 
 
 @dataclass
-class Signature:
+class InputSpec:
     """What the model says of its inputs."""
 
     names: tuple[str, ...]  # of its positional parameters
@@ -146,7 +146,7 @@ def _media(tensor: Tensor, arguments: dict[str, Any], read: Read) -> Input:
     return MEDIA, rows, tensor.numel() // max(rows, 1), None, None, None, 0
 
 
-def find_streams(signature: Signature, arguments: dict[str, Any]) -> dict[str, Tensor]:
+def find_streams(signature: InputSpec, arguments: dict[str, Any]) -> dict[str, Tensor]:
     """The tensor that stands for each stream."""
     found = {TEXT: _first(arguments, ("input_ids", "inputs_embeds")), MEDIA: _first(arguments, _MEDIA)}
     if found[TEXT] is None and found[MEDIA] is None:
@@ -179,7 +179,7 @@ def read_plain_text(kwargs: dict[str, Any], timeline: HostTimeline) -> Input | N
     return None
 
 
-def read_batch(signature: Signature, arguments: dict[str, Any], read: Read) -> tuple[tuple[Input, ...], bool]:
+def read_batch(signature: InputSpec, arguments: dict[str, Any], read: Read) -> tuple[tuple[Input, ...], bool]:
     """The call's inputs, and whether a gradient flows back into them."""
     inputs, needs_gradient = [], False
     for name, tensor in find_streams(signature, arguments).items():

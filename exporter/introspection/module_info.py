@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from exporter.flops.layers import Pairs, delta_rule_macs, state_space_macs
+from exporter.flops.layers import AttentionShape, delta_rule_macs, state_space_macs
 from exporter.torch_compat import private_api
 
 QUERY_NAMES = re.compile(r"(q|query|wq|to_q|w_q)(_[ab])?(_proj|_lin)?")
@@ -20,7 +20,7 @@ _SHARD_CLASSES = re.compile(r"(Column|Row|Vocab|Colwise|Rowwise|Tensor)Parallel|
 _TOP_K_FIELDS = ("num_experts_per_tok", "moe_topk", "moe_k", "moe_top_k", "top_k_experts", "num_experts_per_token")
 
 
-def whole(owner: object, *names: str) -> int:
+def positive_int_attr(owner: object, *names: str) -> int:
     """The first of these attributes that is a positive whole number, or 0."""
     own = vars(owner) if isinstance(owner, nn.Module) else None
     for name in names:
@@ -31,7 +31,7 @@ def whole(owner: object, *names: str) -> int:
     return 0
 
 
-def named(thing: object, *class_names: str) -> bool:
+def has_base_named(thing: object, *class_names: str) -> bool:
     """Like isinstance, for classes of packages that may not be installed."""
     return any(base.__name__ in class_names for base in type(thing).__mro__)
 
@@ -41,12 +41,12 @@ def config_of(module: nn.Module) -> Any:
     return config if isinstance(getattr(config, "model_type", None), str) else None
 
 
-def is_lookup(module: nn.Module) -> bool:
-    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or bool(whole(module, "num_embeddings"))
+def is_embedding(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or bool(positive_int_attr(module, "num_embeddings"))
 
 
 def is_convolution(module: nn.Module) -> bool:
-    return named(module, "_ConvNd")
+    return has_base_named(module, "_ConvNd")
 
 
 def is_shard(module: nn.Module) -> bool:
@@ -60,8 +60,8 @@ def is_shard(module: nn.Module) -> bool:
 def linear_shape(module: nn.Module) -> tuple[int, int] | None:
     """(inputs, outputs) of a linear layer, however its weight is stored: packed, flattened or partitioned."""
     inputs, outputs = (
-        whole(module, "in_features", "infeatures", "nx"),
-        whole(module, "out_features", "outfeatures", "nf"),
+        positive_int_attr(module, "in_features", "infeatures", "nx"),
+        positive_int_attr(module, "out_features", "outfeatures", "nf"),
     )
     weight: Any = private_api.parameter_table(module).get("weight")
     if not (inputs and outputs) and (weight is None or weight.ndim != 2):
@@ -69,9 +69,9 @@ def linear_shape(module: nn.Module) -> tuple[int, int] | None:
     plain = (
         weight is not None and weight.ndim == 2 and weight.is_floating_point() and not hasattr(weight, "quant_state")
     )
-    if plain and ((inputs and outputs and weight.shape[1] > 1) or (is_shard(module) and not is_lookup(module))):
+    if plain and ((inputs and outputs and weight.shape[1] > 1) or (is_shard(module) and not is_embedding(module))):
         return (weight.shape[0], weight.shape[1]) if hasattr(module, "nf") else (weight.shape[1], weight.shape[0])
-    wraps_another = any(whole(child, "in_features", "nx") for _, child in private_api.children(module))
+    wraps_another = any(positive_int_attr(child, "in_features", "nx") for _, child in private_api.children(module))
     if (
         not inputs
         or not outputs
@@ -105,7 +105,7 @@ def is_trained(module: nn.Module) -> bool:
 
 def matrices(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """The module's own parameters that are, by their shape and name, meant for a product."""
-    if not is_lookup(module):
+    if not is_embedding(module):
         for name, parameter in private_api.parameter_table(module).items():
             if parameter is not None and not _NOT_A_MATRIX.search(name):
                 shape = logical_shape(parameter)
@@ -124,7 +124,7 @@ def experts_per_token(*owners: object) -> int:
     for owner in owners:
         config = getattr(owner, "config", None)
         config = getattr(config, "text_config", None) or config
-        if chosen := whole(owner, "top_k", *_TOP_K_FIELDS) or whole(config, *_TOP_K_FIELDS):
+        if chosen := positive_int_attr(owner, "top_k", *_TOP_K_FIELDS) or positive_int_attr(config, *_TOP_K_FIELDS):
             return chosen
     return 0
 
@@ -134,7 +134,7 @@ def expert_count(experts: nn.Module) -> int:
     if isinstance(experts, nn.ModuleList | nn.ModuleDict):
         return len(experts)
     stacked = map(logical_shape, experts.parameters())
-    return next((shape[0] for shape in stacked if len(shape) == 3), whole(experts, "num_experts"))
+    return next((shape[0] for shape in stacked if len(shape) == 3), positive_int_attr(experts, "num_experts"))
 
 
 def recurrence_macs(module: nn.Module) -> int:
@@ -142,18 +142,22 @@ def recurrence_macs(module: nn.Module) -> int:
     name = type(module).__name__
     if "Mixer" not in name and not re.search(r"Mamba|Delta|L(inear|ightning)Att|LSTM", name):
         return 0
-    if state := whole(module, "ssm_state_size", "d_state"):
-        size = state * whole(module, "intermediate_size", "d_ssm", "d_inner")
+    if state := positive_int_attr(module, "ssm_state_size", "d_state"):
+        size = state * positive_int_attr(module, "intermediate_size", "d_ssm", "d_inner")
         # Mamba 1 has a step size for each channel, so it writes its state elementwise and only reads by a product.
         return size if hasattr(module, "x_proj") or hasattr(module, "x_proj_weight") else state_space_macs(size)
-    heads = whole(module, "num_v_heads", "num_heads", "num_attention_heads")
-    size = heads * whole(module, "head_k_dim", "head_dim") * whole(module, "head_v_dim", "head_dim")
+    heads = positive_int_attr(module, "num_v_heads", "num_heads", "num_attention_heads")
+    size = (
+        heads
+        * positive_int_attr(module, "head_k_dim", "head_dim")
+        * positive_int_attr(module, "head_v_dim", "head_dim")
+    )
     if "Delta" in name or hasattr(module, "forget_gate"):
         return delta_rule_macs(size)
     if "Lightning" in name:
         return state_space_macs(size)
-    if "LSTM" in name and (heads := whole(getattr(module, "config", None), "num_heads")):
-        return state_space_macs(whole(module, "qk_dim") * whole(module, "v_dim") // heads)
+    if "LSTM" in name and (heads := positive_int_attr(getattr(module, "config", None), "num_heads")):
+        return state_space_macs(positive_int_attr(module, "qk_dim") * positive_int_attr(module, "v_dim") // heads)
     return 0
 
 
@@ -188,14 +192,14 @@ def attention_size(module: nn.Module) -> tuple[int, int] | None:
 
 def attention_window(module: nn.Module, config: Any) -> int | None:
     if "sliding_window" in vars(module):
-        return whole(module, "sliding_window") or None
+        return positive_int_attr(module, "sliding_window") or None
     config = getattr(module, "config", None) or config
     types, layer = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
     if types and type(layer) is int and layer < len(types):
-        return whole(config, "sliding_window") or None if types[layer] == "sliding_attention" else None
+        return positive_int_attr(config, "sliding_window") or None if types[layer] == "sliding_attention" else None
     if getattr(module, "attention_type", None) == "local":
-        return whole(config, "window_size") or None
-    return whole(config, "sliding_window") or None if getattr(config, "use_sliding_window", True) else None
+        return positive_int_attr(config, "window_size") or None
+    return positive_int_attr(config, "sliding_window") or None if getattr(config, "use_sliding_window", True) else None
 
 
 def says_causal(module: nn.Module) -> bool | None:
@@ -210,25 +214,27 @@ def says_causal(module: nn.Module) -> bool | None:
     return True if triangular or "Causal" in type(module).__name__.replace("ForCausal", "") else None
 
 
-def attention_pairs(module: nn.Module, config: Any, causal_by_default: bool) -> Pairs | None:
+def attention_pairs(module: nn.Module, config: Any, causal_by_default: bool) -> AttentionShape | None:
     size = attention_size(module)
     if size is None:
         return None
     causal = says_causal(module)
-    return Pairs(*size, causal_by_default if causal is None else causal, attention_window(module, config))
+    return AttentionShape(*size, causal_by_default if causal is None else causal, attention_window(module, config))
 
 
 def token_table(root: nn.Module) -> tuple[int, int]:
     """(entries, width) of the largest lookup, or of the one that a transformers model names."""
-    tables = [module for module in root.modules() if is_lookup(module)]
-    vocabulary = whole(config_of(root), "vocab_size")
-    sizes = [(whole(table, "num_embeddings"), whole(table, "embedding_dim")) for table in tables]
+    tables = [module for module in root.modules() if is_embedding(module)]
+    vocabulary = positive_int_attr(config_of(root), "vocab_size")
+    sizes = [
+        (positive_int_attr(table, "num_embeddings"), positive_int_attr(table, "embedding_dim")) for table in tables
+    ]
     return next((size for size in sizes if size[0] == vocabulary), max(sizes, default=(0, 0)))
 
 
 def output_head(root: nn.Module) -> nn.Module | None:
     """The linear layer that scores the vocabulary."""
-    vocabularies = {whole(module, "num_embeddings") for module in root.modules()}
+    vocabularies = {positive_int_attr(module, "num_embeddings") for module in root.modules()}
     layers: list[tuple[str, nn.Module, tuple[int, int]]]
     layers = [(name, module, shape) for name, module in root.named_modules() if (shape := linear_shape(module))]
     for name, module, _ in layers:
@@ -241,7 +247,7 @@ def output_head(root: nn.Module) -> nn.Module | None:
 def predicts_next_token(root: nn.Module) -> bool:
     """The default for attention layers that do not say whether they are causal."""
     for module in root.modules():
-        if (config := config_of(module)) is not None and named(module, "PreTrainedModel"):
+        if (config := config_of(module)) is not None and has_base_named(module, "PreTrainedModel"):
             if getattr(config, "is_encoder_decoder", False):
                 return False
             return bool(getattr(config, "is_decoder", False) or re.search("CausalLM|LMHead", type(module).__name__))

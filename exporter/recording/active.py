@@ -7,9 +7,9 @@ pickled by value, as cloudpickle does, does not take the agent along.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from exporter.recording.forward import ModelCalls
+    from exporter.recording.forward import ForwardRecorder
     from exporter.recording.recorder import Recorder
 
 recorder: "Recorder | None" = None
-calls: "ModelCalls | None" = None
+calls: "ForwardRecorder | None" = None
 compiled_update: Any = None  # an optimizer that has updated inside a graph, until the next hook sees it

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
 
-from exporter.core.records import Call, Input, Price
-from exporter.counting.resolver import Pricer, Watching, drop_unused_head
+from exporter.core.records import Call, CallCost, Input
+from exporter.counting.resolver import CostResolver, PendingTrace, drop_unused_head
 from exporter.introspection.batch_inputs import (
     has_targets,
     loss_in,
@@ -18,18 +18,18 @@ from exporter.introspection.batch_inputs import (
     read_plain_text,
 )
 from exporter.recording import active
-from exporter.recording.model_registry import Models, Watch
-from exporter.recording.phase_tracker import NO_TRAINING, Phases
+from exporter.recording.model_registry import ModelRegistry, TrackedModule
+from exporter.recording.phase_tracker import NO_TRAINING, PhaseTracker
 from exporter.recording.step_boundary import Steps
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 from exporter.torch_compat import private_api
-from exporter.torch_compat.private_api import graph_task_id, skip_all
+from exporter.torch_compat.private_api import dynamo_skip_recursive, graph_task_id
 
 MAX_CALLS = 100_000  # in one step
 MAX_UNCONFIRMED = 256
 MAX_REMEMBERED_WIDTHS = 4096
 COMPILED_STEP = object()
-Tracing = tuple[Pricer, Watching, Watch]
+Tracing = tuple[CostResolver, PendingTrace, TrackedModule]
 # (the phase to return to, the call if it trains, whether it surely does, the weight of its loss, its trace)
 Visit = tuple[str, Call | None, bool, float | None, Tracing | None]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -39,16 +39,21 @@ def _any_gradient(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(isinstance(value, Tensor) and value.requires_grad for value in (*args, *kwargs.values()))
 
 
-class ModelCalls:
+class ForwardRecorder:
     def __init__(
-        self, models: Models, phases: Phases, steps: Steps, faults: Faults, see_compiled_update: Callable[[], None]
+        self,
+        models: ModelRegistry,
+        phases: PhaseTracker,
+        steps: Steps,
+        errors: ErrorReporter,
+        see_compiled_update: Callable[[], None],
     ) -> None:
-        self.models, self.phases, self.steps, self._faults = models, phases, steps, faults
+        self.models, self.phases, self.steps, self._errors = models, phases, steps, errors
         self._see_compiled_update = see_compiled_update
         self.watches = models.watches
         self.inside = False  # a watched call, so the calls within it are not recorded
 
-    @skip_all
+    @dynamo_skip_recursive
     def enter_model(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], compiling: object
     ) -> Visit | None:
@@ -97,11 +102,11 @@ class ModelCalls:
             self.inside = True
             return visit
         except Exception as error:
-            self._faults.report("capture", error)
+            self._errors.report("capture", error)
             self.steps.spoil()
             return None
 
-    def _enter_unlearning(self, watch: Watch, module: nn.Module, kwargs: dict[str, Any]) -> Visit | None:
+    def _enter_unlearning(self, watch: TrackedModule, module: nn.Module, kwargs: dict[str, Any]) -> Visit | None:
         phases = self.phases
         if get_ident() != phases.thread:
             return None
@@ -110,21 +115,21 @@ class ModelCalls:
         previous, self.inside = phases.switch(phase), True
         return previous, None, False, None, None
 
-    def _first_call(self, watch: Watch) -> Pricer:
+    def _first_call(self, watch: TrackedModule) -> CostResolver:
         self.models.describe_once()
         self.phases.time_with(self.models.device)
         first = all(other.pricer is None or other.whole() is watch.whole() for other in list(self.watches.values()))
         return watch.build_pricer(self.models.tensor_parallel, first)
 
     def _price(
-        self, watch: Watch, pricer: Pricer, text: Input | None, given: Arguments, compiling: bool
+        self, watch: TrackedModule, pricer: CostResolver, text: Input | None, given: Arguments, compiling: bool
     ) -> tuple[Call, Tracing | None] | None:
         """None if nothing in the call needs a gradient after all."""
         if private_api.is_being_traced():
             return None
         if private_api.is_vectorised():
-            self._faults.warn("vmap", "vmap hides the batch, so MFU is absent. Give it with exporter.step().")
-            return (Price(None), ()), None
+            self._errors.warn("vmap", "vmap hides the batch, so MFU is absent. Give it with exporter.step().")
+            return (CallCost(None), ()), None
         arguments = named_arguments(pricer.signature.names, *given)
         inputs, needs_gradient = (
             ((text,), False) if text else read_batch(pricer.signature, arguments, self.phases.timeline.read)
@@ -145,14 +150,14 @@ class ModelCalls:
             self.steps.checks.append(lambda: drop_unused_head(price, watch.model()))
         return (price, inputs), (pricer, watching, watch) if watching else None
 
-    def _begin(self, watching: Watching) -> None:
+    def _begin(self, watching: PendingTrace) -> None:
         try:
             watching.trace.begin()
         except Exception as error:
             watching.trace.error = error
             watching.trace.end()
 
-    @skip_all
+    @dynamo_skip_recursive
     def leave_model(self, visit: Visit, output: Any, returned: bool) -> None:
         self.inside = False
         try:
@@ -181,10 +186,12 @@ class ModelCalls:
             if not phases.lean:
                 phases.switch(previous)
         except Exception as error:
-            self._faults.report("capture", error)
+            self._errors.report("capture", error)
             self.steps.spoil()
 
-    def _inputs_after_trace(self, pricer: Pricer, watching: Watching, inputs: tuple[Input, ...]) -> tuple[Input, ...]:
+    def _inputs_after_trace(
+        self, pricer: CostResolver, watching: PendingTrace, inputs: tuple[Input, ...]
+    ) -> tuple[Input, ...]:
         arguments, watching.arguments = watching.arguments, {}
         if pricer.swaps_dimensions(watching):
             return read_batch(pricer.signature, arguments, self.phases.timeline.read)[0]

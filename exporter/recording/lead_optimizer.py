@@ -13,7 +13,7 @@ def _none() -> None:
     return None
 
 
-class Optimizers:
+class LeadOptimizer:
     def __init__(self) -> None:
         self.first: Callable[[], Any] = _none
         self.misses = 0

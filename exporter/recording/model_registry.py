@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from exporter.core.records import Call, Layout, Price, Setup
-from exporter.counting.from_modules import Survey
+from exporter.core.records import Call, CallCost, ParallelLayout, RunInfo
+from exporter.counting.from_modules import ModuleTreeCounter
 from exporter.counting.parallelism import UNKNOWN_LAYOUT, layout_of
-from exporter.counting.resolver import Pricer, given_cost, known_architecture
+from exporter.counting.resolver import CostResolver, given_cost, known_architecture
 from exporter.devices.hardware import Hardware, default_device, hardware_of
 from exporter.devices.peaks import short_dtype
 from exporter.flops.cost import TEXT
 from exporter.introspection import discovery, module_info
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 from exporter.settings import Settings
 from exporter.torch_compat import private_api
 
@@ -26,29 +26,31 @@ MAX_SCANS = 32  # each takes a fraction of a second, and some loops make an opti
 _LANGUAGE_TRAINERS = ("Trainer", "Seq2SeqTrainer", "SFTTrainer")
 
 
-class Watch:
+class TrackedModule:
     """A module whose calls are recorded."""
 
-    def __init__(self, module: weakref.ref[nn.Module], whole: nn.Module, settings: Settings, faults: Faults) -> None:
+    def __init__(
+        self, module: weakref.ref[nn.Module], whole: nn.Module, settings: Settings, errors: ErrorReporter
+    ) -> None:
         self.module, self.whole = module, weakref.ref(whole)
         self.owned = False  # an optimizer updates it; a teacher is not owned
         self.parameters = frozenset(map(id, whole.parameters()))
         self.was_training = False
         self.lightning = hasattr(type(module()), "training_step")
-        self._settings, self._faults = settings, faults
-        self.pricer: Pricer | None = None
+        self._settings, self._errors = settings, errors
+        self.pricer: CostResolver | None = None
 
     def model(self) -> nn.Module:
         """The whole model, or else this module, if it has outlived that."""
         return next(each for each in (self.whole(), self.module()) if each is not None)
 
-    def build_pricer(self, tensor_parallel: int, is_first_model: bool) -> Pricer:
+    def build_pricer(self, tensor_parallel: int, is_first_model: bool) -> CostResolver:
         """At the first call, by when the model has been sharded, adapted and moved."""
         module = self.module()
         assert module is not None
-        self.pricer = Pricer(self.model(), discovery.signature_of(module), self._settings, self._faults)
+        self.pricer = CostResolver(self.model(), discovery.signature_of(module), self._settings, self._errors)
         self.pricer.tensor_parallel, self.pricer.counts_batch = tensor_parallel, self.owned
-        self.pricer.bills_given_rate = is_first_model
+        self.pricer.applies_flops_per_token = is_first_model
         return self.pricer
 
     def own(self) -> None:
@@ -56,40 +58,42 @@ class Watch:
             self.owned, self.pricer = True, None
 
 
-class Models:
+class ModelRegistry:
     def __init__(
         self,
         settings: Settings,
-        faults: Faults,
+        errors: ErrorReporter,
         world_size: Callable[[], int],
         wrap_class: Callable[[type], None],
         on_hardware: Callable[[Hardware], None],
     ) -> None:
-        self.watches: dict[int, Watch] = {}
-        self.setup = Setup()
+        self.watches: dict[int, TrackedModule] = {}
+        self.setup = RunInfo()
         self.device: torch.device | None = None  # the one whose clock times the steps
         self.world_size = 1
         self.loss_is_cross_entropy = False  # if the model gives one
         self.under_trainer = False  # whose evaluations can be relied on to call eval()
-        self._settings, self._faults, self._world_size = settings, faults, world_size
+        self._settings, self._errors, self._world_size = settings, errors, world_size
         self._wrap_class, self._on_hardware = wrap_class, on_hardware
         self._roots: list[weakref.ref[nn.Module]] = []
         self._devices: list[torch.device] = []
         self._trained_as_language_model = True
         self._described = False
         self._scans = 0
-        self._static_price: Price | None = None
+        self._static_price: CallCost | None = None
 
     def roots(self) -> list[nn.Module]:
         return [root for reference in self._roots if (root := reference()) is not None]
 
     def add(self, root: nn.Module, parameters: set[int] | None) -> None:
         """Watches `root`. Its parts that hold any of `parameters` are trained; with None, all of them are."""
-        for module, whole in discovery.entry_points(root):
+        for module, whole in discovery.forward_roots(root):
             key = id(module)
             if key not in self.watches:
-                reference = weakref.ref(module, private_api.skip_all(lambda _, key=key: self.watches.pop(key, None)))
-                self.watches[key] = Watch(reference, whole, self._settings, self._faults)
+                reference = weakref.ref(
+                    module, private_api.dynamo_skip_recursive(lambda _, key=key: self.watches.pop(key, None))
+                )
+                self.watches[key] = TrackedModule(reference, whole, self._settings, self._errors)
                 self._wrap_class(type(module))
             if parameters is None or not parameters.isdisjoint(map(id, whole.parameters())):
                 self.watches[key].own()
@@ -116,7 +120,7 @@ class Models:
         seen = discovery.scan()
         others = []
         for root in seen.roots:
-            with self._faults.guard("discovery"):
+            with self._errors.guard("discovery"):
                 if not parameters.isdisjoint(map(id, root.parameters())):
                     self.add(root, parameters)
                 elif any(True for _ in root.children()) and id(root) not in self.watches:
@@ -140,28 +144,28 @@ class Models:
             if (
                 seen.isdisjoint(watch.parameters)
                 and any(True for _ in trained)
-                and not module_info.is_lookup(watch.model())
+                and not module_info.is_embedding(watch.model())
             ):
                 self.setup = replace(self.setup, misses_work=True)
                 name = type(watch.model()).__name__
-                self._faults.warn("unseen", f'{name} is trained but its calls are not seen, so flops_source="estimate"')
+                self._errors.warn("unseen", f'{name} is trained but its calls are not seen, so flops_source="estimate"')
 
-    def static_price(self) -> Price | None:
+    def static_price(self) -> CallCost | None:
         """What a token costs, for a step whose forwards were not seen."""
         if self._static_price is None:
             model = max(self.roots(), key=discovery.size_of, default=None)
             cost = given_cost(model, [TEXT], self._settings)
             if cost is None and model is not None:
                 known = known_architecture(model)
-                cost = Survey(model, (TEXT,), known, tensor_parallel=self.tensor_parallel).cost_model()
-            self._static_price = Price(cost) if cost or model is not None else None
+                cost = ModuleTreeCounter(model, (TEXT,), known, tensor_parallel=self.tensor_parallel).cost_model()
+            self._static_price = CallCost(cost) if cost or model is not None else None
         return self._static_price
 
     def describe_once(self) -> None:
         if not self._described:
-            self.describe(discovery.Sightings(), [])
+            self.describe(discovery.HeapScan(), [])
 
-    def describe(self, seen: discovery.Sightings, fallback_devices: list[torch.device]) -> None:
+    def describe(self, seen: discovery.HeapScan, fallback_devices: list[torch.device]) -> None:
         self._described, self._static_price = True, None
         roots = self.roots()
         self.world_size = self._world_size()
@@ -172,15 +176,15 @@ class Models:
             author = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind) or kind is object)
             self._trained_as_language_model = author.__name__ in _LANGUAGE_TRAINERS
         self.setup = replace(self.setup, layout=None)  # what stands if the look below fails
-        with self._faults.guard("layout"):
+        with self._errors.guard("layout"):
             self.setup = replace(self.setup, layout=layout_of(roots, self._settings.parallelism, self.world_size, seen))
             if self.setup.layout is None:
-                self._faults.warn("unknown_layout", UNKNOWN_LAYOUT)
+                self._errors.warn("unknown_layout", UNKNOWN_LAYOUT)
         if roots:
             largest = max(roots, key=discovery.size_of)
             self.setup = replace(self.setup, no_calls_reason="no_forward_seen")
             self.describe_model(largest, keep=True)
-        with self._faults.guard("devices"):
+        with self._errors.guard("devices"):
             self._describe_devices(_devices_of(roots) or fallback_devices or [default_device()])
 
     def describe_model(self, model: nn.Module, keep: bool = False) -> None:
@@ -200,19 +204,19 @@ class Models:
         ]
         if devices != self._devices:
             self._devices, self.device = devices, devices[0]
-            hardware = hardware_of(devices, self._settings.peak_flops, self._settings.peak_dtype, self._faults)
+            hardware = hardware_of(devices, self._settings.peak_flops, self._settings.peak_dtype, self._errors)
             self.setup = replace(self.setup, device=hardware.name, devices=len(devices), peak=hardware.peak)
             self._on_hardware(hardware)
 
     @property
     def tensor_parallel(self) -> int:
-        return (self.setup.layout or Layout()).tensor
+        return (self.setup.layout or ParallelLayout()).tensor
 
 
 def _offloaded(roots: list[nn.Module]) -> bool:
     """Whether weights on the host may still be computed with on a device."""
     sharded = ("FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine")
-    return not roots or any(module_info.named(module, *sharded) for root in roots for module in root.modules())
+    return not roots or any(module_info.has_base_named(module, *sharded) for root in roots for module in root.modules())
 
 
 def _devices_of(roots: list[nn.Module]) -> list[torch.device]:

@@ -15,7 +15,7 @@ NO_TRAINING = ("eval", "generate", "reference")
 STATES = ("eval", "generate", "checkpoint")  # the phases that are also a `training_state`
 
 
-class Phases:
+class PhaseTracker:
     __slots__ = [
         "_device",
         "_marks",

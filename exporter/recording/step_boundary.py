@@ -5,14 +5,14 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from exporter.accounting.accountant import Books
-from exporter.core.records import LEAN, PARTIAL, STEADY, WARM_UP, Call, Given
-from exporter.counting.resolver import UNKNOWN_MODEL, Pricer, Watching
-from exporter.flops.cost import FREE, TEXT
-from exporter.recording.lead_optimizer import Optimizers
-from exporter.recording.model_registry import Models, Watch
-from exporter.recording.phase_tracker import Phases
-from exporter.runtime.errors import Faults
+from exporter.accounting.accountant import Accountant
+from exporter.core.records import LEAN, PARTIAL, STEADY, WARM_UP, Call, UserStepCounts
+from exporter.counting.resolver import UNKNOWN_MODEL, CostResolver, PendingTrace
+from exporter.flops.cost import TEXT, ZERO_COST
+from exporter.recording.lead_optimizer import LeadOptimizer
+from exporter.recording.model_registry import ModelRegistry, TrackedModule
+from exporter.recording.phase_tracker import PhaseTracker
+from exporter.runtime.errors import ErrorReporter
 from exporter.torch_compat import private_api
 
 SETTLE_MARKS = 512
@@ -32,16 +32,18 @@ NOTHING_SEEN = {
 
 
 class Steps:
-    def __init__(self, books: Books, models: Models, phases: Phases, faults: Faults) -> None:
-        self._books, self._models, self._phases, self._faults = books, models, phases, faults
-        self.optimizers = Optimizers()
+    def __init__(
+        self, accountant: Accountant, models: ModelRegistry, phases: PhaseTracker, errors: ErrorReporter
+    ) -> None:
+        self._accountant, self._models, self._phases, self._errors = accountant, models, phases, errors
+        self.optimizers = LeadOptimizer()
         self.calls: list[Call] = []
         # Made in evaluation mode with gradients on: training only if backward follows.
         self.unconfirmed: list[Call] = []
         self.model_losses: list[tuple[Any, float | None]] = []
         self.trainer_losses: list[tuple[Any, float | None]] = []
         self.trainer_gives_loss = self.skips_loss = False
-        self.traces: list[tuple[Pricer, Watching, Watch, bool]] = []
+        self.traces: list[tuple[CostResolver, PendingTrace, TrackedModule, bool]] = []
         self.checks: list[Callable[[], None]] = []  # of prices, for when this step's backward has run
         self.ran_backward = False
         self.ended = 0
@@ -55,7 +57,7 @@ class Steps:
 
     def overflow(self) -> None:
         self.calls, self.model_losses, self.trainer_losses, self._kind = [], [], [], PARTIAL
-        self._faults.warn("no step", "forwards go by with no optimizer update; mark steps with exporter.step()")
+        self._errors.warn("no step", "forwards go by with no optimizer update; mark steps with exporter.step()")
 
     def spoil(self) -> None:
         """Some of this step's work was missed, so none of it is counted."""
@@ -91,11 +93,11 @@ class Steps:
 
     def _warn_nothing_seen(self) -> None:
         reason = self._models.setup.no_calls_reason
-        self._faults.warn(reason, NOTHING_SEEN[reason])
+        self._errors.warn(reason, NOTHING_SEEN[reason])
 
     def _discover(self, optimizer: Any, look_again: bool) -> None:
         self._phases.mark("other")
-        with self._faults.guard("discovery"):
+        with self._errors.guard("discovery"):
             found = self._models.find(optimizer, look_again)
             if found and not self.optimizers.trains_any(optimizer, self._models.parameters_called(self.calls)):
                 self._kind = PARTIAL
@@ -106,14 +108,14 @@ class Steps:
         self._calls_before_block = len(self.calls)
         self._phases.mark(self._phases.current)
 
-    def end_block(self, given: Given | None) -> None:
+    def end_block(self, given: UserStepCounts | None) -> None:
         """A block with nothing in it marks the step before it, whose update must then not end another."""
         self._block_only_marks = not self._block_was_used and len(self.calls) == self._calls_before_block
         self._models.describe_once()
         self._phases.time_with(self._models.device)
         if given is not None:
             of_text = (
-                price for price, inputs in self.calls if inputs and inputs[0][0] == TEXT and price.cost is not FREE
+                price for price, inputs in self.calls if inputs and inputs[0][0] == TEXT and price.cost is not ZERO_COST
             )
             price = next(of_text, self.calls[0][0] if self.calls else None)
             given = replace(given, price=price or (self._models.static_price() if given.flops is None else None))
@@ -124,7 +126,7 @@ class Steps:
         self._counts_work = True
         self.end(given)
 
-    def end(self, given: Given | None = None) -> None:
+    def end(self, given: UserStepCounts | None = None) -> None:
         calls, kind, phases, ended = self.calls, self._kind, self._phases, self.ended
         if self.traces or self.checks or ended < COMPILING_STEPS:
             kind = self._conclude_early_work(kind)
@@ -146,7 +148,7 @@ class Steps:
         short = began is not None and now - began < SHORT_STEP_SECONDS and ended > TIMED_EVERY
         phases.lean = short and ended % TIMED_EVERY > 0 and not (asynchronous or given or not calls)
         phases.lean &= self._models.world_size == 1
-        if asynchronous or len(self._books.marks) > SETTLE_MARKS:
+        if asynchronous or len(self._accountant.marks) > SETTLE_MARKS:
             self.settle()
 
     def end_lean(self) -> None:
@@ -172,20 +174,20 @@ class Steps:
         """Prices what was traced in this step. Returns the step's kind, which is warm-up if it compiled."""
         while self.traces:
             pricer, watching, watch, completed = self.traces.pop(0)
-            with self._faults.guard("trace"):
+            with self._errors.guard("trace"):
                 pricer.conclude(watching, watch.whole(), completed)
-        with self._faults.guard("capture"):
+        with self._errors.guard("capture"):
             while self.checks:
                 self.checks.pop()()
             if self.ended == CHECKED_STEP:
                 self._models.check_all_seen()
-        if self.calls and all(price.cost is FREE for price, _ in self.calls):
-            self._faults.warn("unknown_model", UNKNOWN_MODEL.format(self._models.setup.model))
+        if self.calls and all(price.cost is ZERO_COST for price, _ in self.calls):
+            self._errors.warn("unknown_model", UNKNOWN_MODEL.format(self._models.setup.model))
         before, self._compilations = self._compilations, private_api.compilations()[0]
         compiled = self.ended < COMPILING_STEPS and self._compilations > before
         return WARM_UP if kind == STEADY and compiled else kind
 
     def settle(self) -> None:
         self._phases.timeline.poll()
-        if len(self._books.marks) > SETTLE_MARKS:
-            self._books.settle()
+        if len(self._accountant.marks) > SETTLE_MARKS:
+            self._accountant.settle()

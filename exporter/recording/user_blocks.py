@@ -9,8 +9,8 @@ from torch import Tensor
 
 from exporter.core.records import PHASES, Pending
 from exporter.recording.recorder import Recorder
-from exporter.runtime.errors import Faults
-from exporter.torch_compat.private_api import skip_all
+from exporter.runtime.errors import ErrorReporter
+from exporter.torch_compat.private_api import dynamo_skip_recursive
 
 
 def _amount(value: Any) -> Any:
@@ -21,7 +21,7 @@ def _amount(value: Any) -> Any:
     return float(value)
 
 
-def _checked(name: str, value: Any, faults: Faults) -> Any:
+def _checked(name: str, value: Any, errors: ErrorReporter) -> Any:
     """A bad argument becomes an unknown amount, so that the step is still timed."""
     try:
         if value is None or name != "seq_lens" or isinstance(value, Tensor):
@@ -31,42 +31,42 @@ def _checked(name: str, value: Any, faults: Faults) -> Any:
         return [_amount(length) for length in value]
     except Exception:
         expected = "a list of lengths" if name == "seq_lens" else "a number"
-        faults.warn(f"step {name}", f"{name} of exporter.step() is ignored: it must be {expected}, and not negative")
+        errors.warn(f"step {name}", f"{name} of exporter.step() is ignored: it must be {expected}, and not negative")
         return Pending()
 
 
 class StepBlock:
-    @skip_all
-    def __init__(self, recorder: Recorder, faults: Faults, seq_lens: Any, tokens: Any, flops: Any) -> None:
+    @dynamo_skip_recursive
+    def __init__(self, recorder: Recorder, errors: ErrorReporter, seq_lens: Any, tokens: Any, flops: Any) -> None:
         self._recorder = recorder
         self._arguments = [
-            _checked(*pair, faults) for pair in (("seq_lens", seq_lens), ("tokens", tokens), ("flops", flops))
+            _checked(*pair, errors) for pair in (("seq_lens", seq_lens), ("tokens", tokens), ("flops", flops))
         ]
 
-    @skip_all
+    @dynamo_skip_recursive
     def __enter__(self) -> None:
         self._token = self._recorder.enter_block(*self._arguments)
 
-    @skip_all
+    @dynamo_skip_recursive
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._token is not None:
             self._recorder.leave_block(self._token, kind is None)
 
 
 class PhaseBlock:
-    @skip_all
-    def __init__(self, recorder: Recorder, faults: Faults, name: object) -> None:
+    @dynamo_skip_recursive
+    def __init__(self, recorder: Recorder, errors: ErrorReporter, name: object) -> None:
         self._recorder = recorder
         self._name = name if isinstance(name, str) and name in PHASES else None
         if self._name is None:
             shown = repr(name) if isinstance(name, str) else f"<{type(name).__name__}>"
-            faults.warn("phase", f"exporter.phase({shown}) is ignored: the phases are {', '.join(PHASES)}")
+            errors.warn("phase", f"exporter.phase({shown}) is ignored: the phases are {', '.join(PHASES)}")
 
-    @skip_all
+    @dynamo_skip_recursive
     def __enter__(self) -> None:
         self._token = None if self._name is None else self._recorder.enter_phase(self._name)
 
-    @skip_all
+    @dynamo_skip_recursive
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._token is not None:
             self._recorder.leave_phase(self._token)

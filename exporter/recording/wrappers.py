@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from exporter.recording import active
 from exporter.torch_compat import private_api
-from exporter.torch_compat.patcher import Patches, Wrap
+from exporter.torch_compat.patcher import Patcher, Wrap
 
 Function = Callable[..., Any]
 
@@ -40,7 +40,7 @@ def _model_call(owner: type) -> Wrap:
     def wrap(original: Function) -> Function:
         inherited = "__call__" not in vars(owner)
 
-        @private_api.skip_frame
+        @private_api.dynamo_skip_frame
         def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             calls = None if private_api.is_compiling() else active.calls
             visit = None
@@ -63,7 +63,7 @@ def _model_call(owner: type) -> Wrap:
 
 # These two run on every step, so they are spelt out. Dynamo inlines neither of the functions that they wrap.
 def _backward(original: Function) -> Function:
-    @private_api.skip_frame
+    @private_api.dynamo_skip_frame
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = active.recorder
         if recorder is None or recorder.phases.lean or (previous := recorder.enter_backward(roots)) is None:
@@ -78,7 +78,7 @@ def _backward(original: Function) -> Function:
 
 def _fetch(original: Function) -> Function:
     @functools.wraps(original)
-    @private_api.skip_frame
+    @private_api.dynamo_skip_frame
     def fetch(loader: Any) -> Any:
         recorder = active.recorder
         if recorder is not None and recorder.phases.lean:
@@ -102,7 +102,7 @@ def _bracket(enter: str, leave: str, phase: str | None = None) -> Wrap:
 
     def wrap(original: Function) -> Function:
         @functools.wraps(original)
-        @private_api.skip_frame
+        @private_api.dynamo_skip_frame
         def bracketed(*args: Any, **kwargs: Any) -> Any:
             recorder = None if private_api.is_compiling() else active.recorder
             token = None if recorder is None else getattr(recorder, enter)(phase or (args, kwargs))
@@ -118,7 +118,7 @@ def _bracket(enter: str, leave: str, phase: str | None = None) -> Wrap:
     return wrap
 
 
-@private_api.skip_frame
+@private_api.dynamo_skip_frame
 def _before_update(optimizer: Any, args: Any, kwargs: Any) -> None:
     if not private_api.is_compiling() and active.recorder is not None and not active.recorder.phases.lean:
         active.recorder.enter_update()
@@ -130,7 +130,7 @@ def _after_compiled_update(optimizer: Any) -> None:
         active.recorder.leave_update(optimizer)
 
 
-@private_api.skip_frame
+@private_api.dynamo_skip_frame
 def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:
     if not private_api.is_compiling():
         if active.recorder is not None:
@@ -143,7 +143,7 @@ def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 class Hooks:
     def __init__(self, on_collection: Callable[[str, Any], None]) -> None:
-        self._patches = Patches()
+        self._patches = Patcher()
         self._on_collection = on_collection
         self._handles: list[Any] = []
         self.imported = 0

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 log = logging.getLogger("exporter")
 
 
-class Faults:
+class ErrorReporter:
     """Counts errors by component, and says each thing once."""
 
     def __init__(self) -> None:

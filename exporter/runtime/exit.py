@@ -16,7 +16,7 @@ def failure_of(error: BaseException | None) -> str | None:
     return None if error is None else type(error).__name__
 
 
-class Ending:
+class ExitWatcher:
     def __init__(self) -> None:
         self._on_end: Callable[[], None] | None = None
         self._earlier_error: BaseException | None = None

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from urllib.parse import urlsplit
 
-from exporter.devices.hardware import Card, available_devices, card_of
-from exporter.runtime.errors import Faults
+from exporter.devices.hardware import Device, available_devices, describe_device
+from exporter.runtime.errors import ErrorReporter
 from exporter.settings import OPTIONS, Settings, otlp_requested, read_settings
 from exporter.version import __version__
 
@@ -30,7 +30,7 @@ class Finding:
     advice: str | None = None  # only where there is a problem
 
 
-class _Warnings(Faults):
+class _Warnings(ErrorReporter):
     def __init__(self) -> None:
         super().__init__()
         self.messages: list[str] = []
@@ -46,11 +46,11 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _driver() -> tuple[Finding, list[Card]]:
+def _driver() -> tuple[Finding, list[Device]]:
     from exporter.devices import nvml
 
     try:
-        cards = [Card("cuda", gpu.name, gpu=gpu) for gpu in nvml.all_gpus()]
+        cards = [Device("cuda", gpu.name, gpu=gpu) for gpu in nvml.all_gpus()]
         return Finding("driver", f"NVIDIA {nvml.driver_version()}, {len(cards)} GPU(s)"), cards
     except Exception as error:
         return Finding("driver", f"no NVIDIA driver ({error})"), []
@@ -60,7 +60,7 @@ def _devices(settings: Settings) -> Iterator[Finding]:
     driver, from_nvml = _driver()
     yield driver
     warnings = _Warnings()
-    cards = [card_of(device, warnings) for device in available_devices()]
+    cards = [describe_device(device, warnings) for device in available_devices()]
     yield from (Finding("driver", "NVML cannot read the GPU", message) for message in set(warnings.messages))
     if from_nvml and cards[0].kind == "cpu":
         yield Finding(

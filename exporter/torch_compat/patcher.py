@@ -9,7 +9,7 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 _INHERITED = object()
 
 
-class Patches:
+class Patcher:
     def __init__(self) -> None:
         self._applied: dict[tuple[Any, str], tuple[object, object]] = {}
 

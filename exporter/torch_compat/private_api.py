@@ -9,7 +9,7 @@ import torch
 import torch._dynamo  # which every optimizer imports anyway
 from torch import nn
 
-from exporter.torch_compat.patcher import Patches, Wrap
+from exporter.torch_compat.patcher import Patcher, Wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,13 +39,13 @@ compile_callback: Callable[[], object] = getattr(_frames, "get_eval_frame_callba
 _CAN_SKIP_CALLEES = hasattr(_frames, "set_code_exec_strategy")
 
 
-def skip_frame(function: F) -> F:
+def dynamo_skip_frame(function: F) -> F:
     """Dynamo leaves this function alone, but still compiles what it calls."""
     _contexts.skip_code(function.__code__)
     return function
 
 
-def skip_all(function: F) -> F:
+def dynamo_skip_recursive(function: F) -> F:
     """Dynamo leaves this function alone, and all that it calls."""
     if not _CAN_SKIP_CALLEES:
         return disable(function)
@@ -100,16 +100,16 @@ def can_trace() -> bool:
     return hasattr(_contexts, "_maybe_set_eval_frame") and all(hasattr(_C, name) for name in needed)
 
 
-def watch_module_calls(patches: Patches, wrap: Wrap) -> None:
+def watch_module_calls(patches: Patcher, wrap: Wrap) -> None:
     """Global module hooks would do, but removing one recompiles."""
     patches.apply(nn.Module, "_call_impl", wrap)
 
 
-def before_compiled_code(patches: Patches, action: Callable[[], None]) -> None:
+def before_compiled_code(patches: Patcher, action: Callable[[], None]) -> None:
     """Calls `action` on the way into any compiled function, before dynamo looks at guards or frames."""
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        @skip_frame
+        @dynamo_skip_frame
         def set_eval_frame(callback: object) -> Any:
             if callback is not None:
                 action()
@@ -160,7 +160,7 @@ def at_end_of_backward_compute(output: torch.Tensor, action: Callable[[], None])
         torch.autograd.Variable._execution_engine.queue_callback(action)
 
     if output.grad_fn is not None and not getattr(torch._dynamo.config, "compiled_autograd", False):
-        output.grad_fn.register_prehook(skip_all(queue))
+        output.grad_fn.register_prehook(dynamo_skip_recursive(queue))
 
 
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -2,12 +2,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from exporter.accounting.totals import Ledger
-from exporter.core.records import LEAN, PARTIAL, PHASES, STEADY, WAIT_BEGINS, WAIT_ENDS, WARM_UP, Given, Setup
+from exporter.accounting.totals import RunTotals
+from exporter.core.records import (
+    LEAN,
+    PARTIAL,
+    PHASES,
+    STEADY,
+    WAIT_BEGINS,
+    WAIT_ENDS,
+    WARM_UP,
+    RunInfo,
+    UserStepCounts,
+)
 from exporter.devices.peaks import Peak
 from exporter.flops.conventions import CONVENTIONS
 
-SETUP = Setup(peak=Peak(10e12, "bf16", "table"))
+SETUP = RunInfo(peak=Peak(10e12, "bf16", "table"))
 
 
 def fail(component, error):
@@ -15,11 +25,11 @@ def fail(component, error):
 
 
 def end(seconds, flops=1e12, tokens=100, kind=STEADY, setup=SETUP):
-    return seconds, "other", ([], [], Given(None, tokens, flops, None), setup, kind)
+    return seconds, "other", ([], [], UserStepCounts(None, tokens, flops, None), setup, kind)
 
 
 def ledger_of(*marks):
-    ledger = Ledger(CONVENTIONS["masked"], fail)
+    ledger = RunTotals(CONVENTIONS["masked"], fail)
     ledger.add([(0.0, "other", None), *marks])
     return ledger
 
@@ -55,7 +65,7 @@ def test_the_gauges_fall_while_a_step_is_overdue():
 
 @pytest.mark.parametrize(("dtype", "flagged"), [("bf16", True), ("fp8", False)])
 def test_an_impossible_value_is_flagged_not_clamped(dtype, flagged):
-    numbers = ledger_of(end(1, 12e12, setup=Setup(dtype=dtype, peak=SETUP.peak))).numbers()
+    numbers = ledger_of(end(1, 12e12, setup=RunInfo(dtype=dtype, peak=SETUP.peak))).numbers()
     assert (numbers["mfu"], numbers["implausible"]) == (1.2, flagged)
 
 

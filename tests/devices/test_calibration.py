@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from exporter.devices import calibration
-from exporter.devices.hardware import Card
+from exporter.devices.hardware import Device
 from exporter.devices.peaks import Peak
 
 
@@ -13,26 +13,26 @@ def empty_cache(tmp_path, monkeypatch):
 
 def test_a_cpu_is_measured_once_and_the_random_state_is_left_alone(monkeypatch):
     state = torch.get_rng_state()
-    peak = Card("cpu", "a CPU").peak()
+    peak = Device("cpu", "a CPU").peak()
     assert peak.source == "measured" and peak.flops_per_second > 1e8
     assert torch.equal(state, torch.get_rng_state())
     monkeypatch.delattr(calibration, "measure")
-    assert Card("cpu", "a CPU").peak() == peak
+    assert Device("cpu", "a CPU").peak() == peak
 
 
 def test_a_file_of_format_version_1_opens(tmp_path):
     stored = '{"version": 1, "device": "Acme Z1", "dtype": "bf16", "flops_per_second": 5e13}'
     (tmp_path / "peak-7ac525927d8a4a08-bf16.json").write_text(stored)
-    assert Card("cuda", "Acme Z1").peak() == Peak(5e13, "bf16", "measured")
+    assert Device("cuda", "Acme Z1").peak() == Peak(5e13, "bf16", "measured")
 
 
 @pytest.mark.parametrize("damage", ["", "[]", '{"version": 1, "flops_per_second": -1}', '{"version": 1}'])
 def test_a_damaged_file_is_no_peak_and_is_named(damage, said):
     calibration.store("Acme Z1", Peak(5e13, "bf16", "measured")).write_text(damage)
-    assert Card("cuda", "Acme Z1").peak() is None and "-bf16.json" in said()[0]
+    assert Device("cuda", "Acme Z1").peak() is None and "-bf16.json" in said()[0]
 
 
 def test_an_unwritable_cache_still_gives_a_peak(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("MFU_EXPORTER_CACHE_DIR", str(tmp_path / "file"))
-    assert Card("cpu", "a CPU").peak("fp32").flops_per_second > 1e8
+    assert Device("cpu", "a CPU").peak("fp32").flops_per_second > 1e8

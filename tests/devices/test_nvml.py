@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from exporter.devices.hardware import hardware_of
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 from tests.support.models import Loop, mlp
 from tests.support.nvml import pretend_gpu
 from tests.support.processes import Scrape, python
@@ -93,7 +93,7 @@ def test_several_devices_of_one_process_sum_their_peaks(monkeypatch):
     pretend_gpu(name="AMD Instinct MI300X", sm_count=304, replace=monkeypatch.setattr)
     monkeypatch.setattr(torch.version, "hip", "6.4")
     devices = [torch.device("cuda", index) for index in range(4)]
-    assert hardware_of(devices, None, None, Faults()).peak.flops_per_second == pytest.approx(4 * 1307.4e12)
+    assert hardware_of(devices, None, None, ErrorReporter()).peak.flops_per_second == pytest.approx(4 * 1307.4e12)
     with torch._subclasses.FakeTensorMode():
         spread = torch.nn.ParameterList(torch.nn.Parameter(torch.empty(2, device=each), False) for each in devices)
     replicated = torch.nn.DataParallel(torch.nn.ParameterList(spread[:1]))

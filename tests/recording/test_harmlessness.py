@@ -45,7 +45,7 @@ def test_losses_weights_and_random_state_are_bit_identical(build, tmp_path, monk
 
 PARTS = [
     "introspection.discovery.scan",
-    "introspection.discovery.entry_points",
+    "introspection.discovery.forward_roots",
     "introspection.discovery.signature_of",
     "recording.model_registry.layout_of",
     "recording.model_registry.hardware_of",
@@ -53,24 +53,24 @@ PARTS = [
     "recording.wrappers.Hooks.wrap_class",
     "recording.forward.read_batch",
     "recording.forward.loss_in",
-    "counting.trainable_state.Freezing.changed",
-    "counting.resolver.Survey",
+    "counting.trainable_state.TrainableState.changed",
+    "counting.resolver.ModuleTreeCounter",
     "counting.resolver.attribute",
-    "counting.op_trace.tracer.Trace.begin",
-    "counting.op_trace.tracer.Trace._see",
-    "counting.op_trace.tracer.Trace._enter",
-    "counting.op_trace.tracer.Trace._leave",
+    "counting.op_trace.tracer.ForwardTracer.begin",
+    "counting.op_trace.tracer.ForwardTracer._see",
+    "counting.op_trace.tracer.ForwardTracer._enter",
+    "counting.op_trace.tracer.ForwardTracer._leave",
     "recording.phase_tracker.perf_counter",
     "recording.timeline.HostTimeline.read",
-    "recording.phase_tracker.Phases.switch",
-    "recording.phase_tracker.Phases.enter_named",
+    "recording.phase_tracker.PhaseTracker.switch",
+    "recording.phase_tracker.PhaseTracker.enter_named",
     "recording.step_boundary.Steps.end",
     "accounting.step_work.document_lengths",
-    "accounting.totals.Ledger.add",
-    "accounting.totals.Ledger.numbers",
+    "accounting.totals.RunTotals.add",
+    "accounting.totals.RunTotals.numbers",
     "devices.sensors.Sensors._read_process",
-    "sinks.prometheus.server.Service._join",
-    "sinks.prometheus.server.Service._tick",
+    "sinks.prometheus.server.NodeMetricsServer._join",
+    "sinks.prometheus.server.NodeMetricsServer._tick",
 ]
 
 
@@ -175,5 +175,5 @@ def test_short_steps_do_not_pile_up_when_nobody_scrapes(with_loader):
     for batch in DataLoader(batches, batch_size=None) if with_loader else batches:
         model(batch).sum().backward()
         optimizer.step()
-        longest = max(longest, len(agent._books.marks))
+        longest = max(longest, len(agent._accountant.marks))
     assert longest < 1.25 * SETTLE_MARKS and agent.snapshot().steps == len(batches)

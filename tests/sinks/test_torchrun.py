@@ -9,7 +9,7 @@ import psutil
 import pytest
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
-from exporter.sinks.prometheus.torchrun import Handover, verdict
+from exporter.sinks.prometheus.torchrun import LastScrape, failure_snapshots
 from tests.support.processes import Scrape, background, eventually, free_port, torchrun
 
 WAITING = "for a scrape to see which rank failed"
@@ -81,5 +81,7 @@ def test_who_is_blamed(found, blamed):
     failures = {rank: ProcessFailure(rank, 1, code, "") for rank, code, _ in found}
     for rank, _, second in found:
         failures[rank].timestamp = 1000 + second
-    snapshots = verdict(failures, Handover("127.0.0.1", 1, 20, "sft", 3, running=[0, 1, 2], showed_failure=False))
+    snapshots = failure_snapshots(
+        failures, LastScrape("127.0.0.1", 1, 20, "sft", 3, running=[0, 1, 2], showed_failure=False)
+    )
     assert {each.rank: each.failure for each in snapshots} == dict.fromkeys(range(3), "torchrun") | blamed

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from torch import nn
 
-from exporter.counting.op_trace.provenance import Matrix
-from exporter.counting.op_trace.scaling import Seen
+from exporter.counting.op_trace.provenance import WeightRef
+from exporter.counting.op_trace.scaling import TracedMatmul
 from exporter.introspection import module_info
 from exporter.torch_compat import private_api
 
 
-def size_and_training(matrix: Matrix, root: nn.Module) -> tuple[float, bool]:
+def size_and_training(matrix: WeightRef, root: nn.Module) -> tuple[float, bool]:
     """The weights of `matrix` that one token meets, and whether they are trained."""
     if shape := module_info.linear_shape(matrix.module):
         return math.prod(shape), module_info.is_trained(matrix.module)
@@ -21,13 +21,13 @@ def size_and_training(matrix: Matrix, root: nn.Module) -> tuple[float, bool]:
     return math.prod(full) * (chosen / full[0] if chosen else 1), parameter.requires_grad
 
 
-def is_expert_stack(matrix: Matrix) -> bool:
+def is_expert_stack(matrix: WeightRef) -> bool:
     parameter = private_api.parameter_table(matrix.module).get(matrix.name)
     stacked = parameter is not None and len(module_info.logical_shape(parameter)) == 3
     return stacked and not module_info.is_convolution(matrix.module)
 
 
-def is_once_per_row(matrix: Matrix) -> bool:
+def is_once_per_row(matrix: WeightRef) -> bool:
     """Whether the kind of layer leaves no doubt that each row of its input meets the weight once."""
     module = matrix.module
     return (
@@ -37,7 +37,7 @@ def is_once_per_row(matrix: Matrix) -> bool:
     )
 
 
-def got_gradient(matrix: Matrix) -> bool:
+def got_gradient(matrix: WeightRef) -> bool:
     """Whether the step's backward reached a weight that the forward seemed not to multiply."""
     parameter = private_api.parameter_table(matrix.module).get(matrix.name)
     if parameter is None or not parameter.is_leaf or parameter.grad is None:
@@ -45,7 +45,7 @@ def got_gradient(matrix: Matrix) -> bool:
     return bool(module_info.linear_shape(matrix.module)) or not matrix.used_plainly
 
 
-def _missed_by_backward(seen: Seen) -> bool | None:
+def _missed_by_backward(seen: TracedMatmul) -> bool | None:
     """None unless the product's weights are plain trained parameters."""
     parameters = [private_api.parameter_table(matrix.module).get(matrix.name) for matrix in seen.matrices]
     trained = [each for each in parameters if each is not None and each.is_leaf and each.requires_grad]
@@ -53,7 +53,7 @@ def _missed_by_backward(seen: Seen) -> bool | None:
     return all(each.grad is None for each in trained) if trained else None
 
 
-def without_unused_gradients(products: list[Seen]) -> list[Seen]:
+def without_unused_gradients(products: list[TracedMatmul]) -> list[TracedMatmul]:
     """A branch that the loss does not depend on, such as an unused pooler, runs forward only."""
     missed = list(map(_missed_by_backward, products))
     if missed.count(True) >= missed.count(False):  # the gradients are kept elsewhere, or already freed

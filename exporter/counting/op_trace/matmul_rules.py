@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     macs: float
     left: tuple[Any, ...]  # the tensors that each operand is made from
     right: tuple[Any, ...]
@@ -20,42 +20,42 @@ class Product(NamedTuple):
     convolution: bool = False
 
 
-Rule = Callable[[tuple[Any, ...], dict[str, Any], Any], Iterator[Product]]
+Rule = Callable[[tuple[Any, ...], dict[str, Any], Any], Iterator[Matmul]]
 
 
 def _operands(args: tuple[Any, ...], kwargs: dict[str, Any], *names: str) -> list[Any]:
     return [args[index] if index < len(args) else kwargs.get(name) for index, name in enumerate(names)]
 
 
-def _pair(left: Tensor, right: Tensor, result: Tensor) -> Iterator[Product]:
+def _pair(left: Tensor, right: Tensor, result: Tensor) -> Iterator[Matmul]:
     inner = left.shape[-1]
-    yield Product(result.numel() * inner, (left,), (right,), (*result.shape[:-1], inner, *result.shape[-1:]))
+    yield Matmul(result.numel() * inner, (left,), (right,), (*result.shape[:-1], inner, *result.shape[-1:]))
 
 
-def _matmul(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Product]:
+def _matmul(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Matmul]:
     left, right = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)][:2]
     return _pair(left, right, result)
 
 
-def _add_matmul(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Product]:
+def _add_matmul(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Matmul]:
     tensors = [
         value for name, value in (*enumerate(args), *kwargs.items()) if isinstance(value, Tensor) and name != "out"
     ]
     return _pair(tensors[-2], tensors[-1], result)
 
 
-def _linear(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Product]:
+def _linear(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Matmul]:
     left, right = _operands(args, kwargs, "input", "weight")
     return _pair(left, right, result)
 
 
-def _grouped(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Product]:
+def _grouped(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Matmul]:
     """Each row meets one expert."""
     left, right = args[:2]
-    yield Product(result.numel() * left.shape[-1], (left,), (right,), uses=0)
+    yield Matmul(result.numel() * left.shape[-1], (left,), (right,), uses=0)
 
 
-def _einsum(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Product]:
+def _einsum(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Matmul]:
     operands = list(args[1]) if isinstance(args[1], list | tuple) else list(args[1:])
     inputs, arrow, output = args[0].replace(" ", "").partition("->")
     sizes: dict[str, int] = {}
@@ -73,30 +73,30 @@ def _einsum(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Itera
         summed = [label for label in loops if label not in later and not label.isdigit()]
         if any(label in held and label in labelled[index] for label in summed):  # or else it is elementwise
             dims = tuple(sizes[label] for label in loops)
-            yield Product(math.prod(dims), tuple(operands[:index]), (operands[index],), dims)
+            yield Matmul(math.prod(dims), tuple(operands[:index]), (operands[index],), dims)
         held = [label for label in loops if label not in summed]
 
 
-def _convolution(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Product]:
+def _convolution(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Matmul]:
     signal, weight = _operands(args, kwargs, "input", "weight")
-    yield Product(result.numel() * math.prod(weight.shape[1:]), (signal,), (weight,), convolution=True)
+    yield Matmul(result.numel() * math.prod(weight.shape[1:]), (signal,), (weight,), convolution=True)
 
 
-def _transposed_convolution(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Product]:
+def _transposed_convolution(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Matmul]:
     signal, weight = _operands(args, kwargs, "input", "weight")
-    yield Product(signal.numel() * math.prod(weight.shape[1:]), (signal,), (weight,), convolution=True)
+    yield Matmul(signal.numel() * math.prod(weight.shape[1:]), (signal,), (weight,), convolution=True)
 
 
 def attention_products(
     dims: tuple[int, int, int], qk: float, v: float, operands: list[tuple[Any, ...]], causal: bool | None
-) -> Iterator[Product]:
+) -> Iterator[Matmul]:
     """`operands` are what the queries, keys, values and additive mask are made from."""
     query, key, value, mask = operands
     for macs, left, right in ((qk, query, key), (v, query + key + mask, value)):
-        yield Product(math.prod(dims) * macs, left, right, dims, fused_attention=True, causal=causal)
+        yield Matmul(math.prod(dims) * macs, left, right, dims, fused_attention=True, causal=causal)
 
 
-def _scaled_dot_product(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Product]:
+def _scaled_dot_product(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Matmul]:
     query, key, value, mask, _, causal = _operands(args, kwargs, "query", "key", "value", "attn_mask", "", "is_causal")
     batch = query.shape[0] if query.ndim > 2 else 1
     heads = math.prod(query.shape[1:-2])
@@ -109,24 +109,24 @@ def _scaled_dot_product(args: tuple[Any, ...], kwargs: dict[str, Any], result: A
     )
 
 
-def _multi_head(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Product]:
+def _multi_head(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Matmul]:
     given = inspect.signature(torch.nn.functional.multi_head_attention_forward).bind(*args, **kwargs).arguments
     query, width, mask = given["query"], given["embed_dim_to_check"], given.get("attn_mask")
     made = []
     for name in ("query", "key", "value"):
         source, weight = given[name], given.get(f"{name[0]}_proj_weight")
         weight = given["in_proj_weight"] if weight is None else weight
-        yield Product(source.numel() * width, (source,), (weight,), uses=source.numel() / source.shape[-1])
+        yield Matmul(source.numel() * width, (source,), (weight,), uses=source.numel() / source.shape[-1])
         made.append((source, weight))
     dims = (query.shape[1] if query.ndim == 3 else 1, query.shape[0], given["key"].shape[0])
     causal = bool(given.get("is_causal")) or (mask is not None and mask.ndim == 2)
     yield from attention_products(dims, width, width, [*made, (mask,)], causal)
-    yield Product(query.numel() * width, sum(made, ()), (given["out_proj_weight"],), uses=query.numel() / width)
+    yield Matmul(query.numel() * width, sum(made, ()), (given["out_proj_weight"],), uses=query.numel() / width)
 
 
-def _tensordot(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Product]:
+def _tensordot(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Iterator[Matmul]:
     left, right = args[:2]
-    yield Product(math.isqrt(left.numel() * right.numel() * result.numel()), (left,), (right,), tuple(result.shape))
+    yield Matmul(math.isqrt(left.numel() * right.numel() * result.numel()), (left,), (right,), tuple(result.shape))
 
 
 RULES: dict[str, Rule] = {

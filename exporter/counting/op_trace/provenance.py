@@ -19,19 +19,19 @@ _CUTS_GRADIENT = frozenset(("detach", "data", "zeros_like", "ones_like", "empty_
 
 
 @dataclass(eq=False)
-class Matrix:
+class WeightRef:
     """A weight that is meant for a product."""
 
     module: nn.Module
     name: str
     path: str
-    billed: bool = False
+    counted: bool = False
     used_plainly: bool = False  # added to an activation, say, as a position table is
 
 
-class Origin(NamedTuple):
+class TensorSource(NamedTuple):
     streams: int = 0
-    weights: frozenset[Matrix | None] = frozenset()  # None stands for any other parameter
+    weights: frozenset[WeightRef | None] = frozenset()  # None stands for any other parameter
     gradient: bool = False
 
     @property
@@ -39,7 +39,7 @@ class Origin(NamedTuple):
         return bool(self.weights) and not self.streams
 
     @property
-    def matrices(self) -> list[Matrix]:
+    def matrices(self) -> list[WeightRef]:
         return [matrix for matrix in self.weights if matrix is not None]
 
     @property
@@ -57,18 +57,18 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from tensors_in(value.values())
 
 
-class Lineage:
+class TensorProvenance:
     def __init__(self, root: nn.Module) -> None:
-        self.matrices: dict[int, list[Matrix]] = {}  # by the id of their module
+        self.matrices: dict[int, list[WeightRef]] = {}  # by the id of their module
         self._root = root
         # Parameters are held strongly: torch refuses to swap a tensor that has a weak reference.
-        self._parameters: dict[int, tuple[Tensor, Origin]] = {}
-        self._others: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
+        self._parameters: dict[int, tuple[Tensor, TensorSource]] = {}
+        self._others: dict[int, tuple[weakref.ref[Tensor], TensorSource]] = {}
         for path, module in root.named_modules():
             names = (
                 ["weight"] if module_info.linear_shape(module) else [name for name, _ in module_info.matrices(module)]
             )
-            self.matrices[id(module)] = [Matrix(module, name, f"{path}.{name}".lstrip(".")) for name in names]
+            self.matrices[id(module)] = [WeightRef(module, name, f"{path}.{name}".lstrip(".")) for name in names]
         for module in root.modules():
             self.learn_weights(module)
 
@@ -78,9 +78,9 @@ class Lineage:
             tensor = private_api.parameter_table(module).get(matrix.name, vars(module).get(matrix.name))
             if isinstance(tensor, Tensor):
                 sharing = self._parameters[id(tensor)][1].weights if id(tensor) in self._parameters else frozenset()
-                self._parameters[id(tensor)] = tensor, Origin(0, sharing | {matrix}, tensor.requires_grad)
+                self._parameters[id(tensor)] = tensor, TensorSource(0, sharing | {matrix}, tensor.requires_grad)
 
-    def of(self, tensor: Tensor) -> Origin:
+    def of(self, tensor: Tensor) -> TensorSource:
         if id(tensor) in self._parameters:
             return self._parameters[id(tensor)][1]
         held = self._others.get(id(tensor))
@@ -91,18 +91,18 @@ class Lineage:
                 for module in self._root.modules():
                     if any(own is tensor for own in private_api.parameter_table(module).values()):
                         self.learn_weights(module)
-            origin = Origin(0, frozenset((None,)), tensor.requires_grad)
+            origin = TensorSource(0, frozenset((None,)), tensor.requires_grad)
             return self._parameters.setdefault(id(tensor), (tensor, origin))[1]
-        return Origin(gradient=tensor.requires_grad)
+        return TensorSource(gradient=tensor.requires_grad)
 
-    def of_all(self, values: Iterable[Any]) -> Origin:
-        streams, weights, gradient = 0, frozenset[Matrix | None](), False
+    def of_all(self, values: Iterable[Any]) -> TensorSource:
+        streams, weights, gradient = 0, frozenset[WeightRef | None](), False
         for tensor in tensors_in(values):
             origin = self.of(tensor)
             streams, weights, gradient = streams | origin.streams, weights | origin.weights, gradient or origin.gradient
-        return Origin(streams, weights, gradient)
+        return TensorSource(streams, weights, gradient)
 
-    def tag(self, tensor: Tensor, origin: Origin) -> None:
+    def tag(self, tensor: Tensor, origin: TensorSource) -> None:
         if id(tensor) not in self._parameters and not isinstance(tensor, nn.Parameter):
             self._others[id(tensor)] = weakref.ref(tensor), origin
 
@@ -117,11 +117,11 @@ class Lineage:
         elif origin.streams or product:
             for matrix in origin.matrices:
                 matrix.used_plainly = True
-            origin = Origin(origin.streams | ACTIVATION, gradient=origin.gradient)
+            origin = TensorSource(origin.streams | ACTIVATION, gradient=origin.gradient)
         flows = tracks_gradient and origin.gradient and name not in _CUTS_GRADIENT
         for tensor in made:
             self.tag(tensor, origin._replace(gradient=flows and tensor.is_floating_point()))
         if (name == "__setitem__" or name.endswith("_")) and inputs and made[0] is inputs[0]:
             base = private_api.base_of(made[0])
             if base is not None and origin.streams:
-                self.tag(base, Origin(self.of(base).streams | origin.streams, gradient=flows))
+                self.tag(base, TensorSource(self.of(base).streams | origin.streams, gradient=flows))

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from exporter.counting.op_trace.provenance import Matrix
-from exporter.flops.cost import MEDIA, Stream, Term, Unit
+from exporter.counting.op_trace.provenance import WeightRef
+from exporter.flops.cost import MEDIA, InputLengths, Term, Unit
 
 
 @dataclass(frozen=True)
-class Extent:
+class InputShape:
     """One input of the watched batch, padding included."""
 
     rows: int
@@ -21,7 +21,7 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class Seen:
+class TracedMatmul:
     """A product that ran."""
 
     kind: Literal["weight", "activations", "constants"]
@@ -38,7 +38,7 @@ class Seen:
     fused_attention: bool = False
     causal: bool | None = False  # None until the whole forward has been seen
     window: int | None = None
-    matrices: tuple[Matrix, ...] = ()
+    matrices: tuple[WeightRef, ...] = ()
 
     @property
     def side(self) -> int:
@@ -49,7 +49,7 @@ class Seen:
         return next((size for size in sizes if sizes.count(size) > 1), 0) if self.layer else 0
 
 
-def _is_square_in(seen: Seen, extent: Extent) -> bool:
+def _is_square_in(seen: TracedMatmul, extent: InputShape) -> bool:
     width = extent.width
     if seen.fused_attention:
         return min(seen.dims[1:]) >= width
@@ -63,7 +63,7 @@ def _is_square_in(seen: Seen, extent: Extent) -> bool:
     )
 
 
-def _unit_of(seen: Seen, extents: Mapping[str, Extent], squares: Mapping[int, int]) -> tuple[Unit, float]:
+def _unit_of(seen: TracedMatmul, extents: Mapping[str, InputShape], squares: Mapping[int, int]) -> tuple[Unit, float]:
     """The unit, and how many of it the watched batch had."""
     extent = extents[seen.stream]
     rows, tokens = extent.rows, extent.rows * extent.width
@@ -87,7 +87,7 @@ def _unit_of(seen: Seen, extents: Mapping[str, Extent], squares: Mapping[int, in
     return "token", tokens
 
 
-def attribute(products: list[Seen], extents: Mapping[str, Extent]) -> list[Term]:
+def attribute(products: list[TracedMatmul], extents: Mapping[str, InputShape]) -> list[Term]:
     squares = Counter(seen.layer for seen in products if seen.kind == "activations")
     terms = []
     for seen in products:
@@ -102,9 +102,11 @@ def attribute(products: list[Seen], extents: Mapping[str, Extent]) -> list[Term]
     return terms
 
 
-def batch_as_run(products: list[Seen], extents: Mapping[str, Extent]) -> dict[str, Stream]:
+def batch_as_run(products: list[TracedMatmul], extents: Mapping[str, InputShape]) -> dict[str, InputLengths]:
     """The watched batch, against which one trace checks another."""
-    batch = {name: Stream([extent.width] * extent.rows, extent.rows, extent.logits) for name, extent in extents.items()}
+    batch = {
+        name: InputLengths([extent.width] * extent.rows, extent.rows, extent.logits) for name, extent in extents.items()
+    }
     if MEDIA in extents and extents[MEDIA].images:
         layers: dict[int, list[int]] = {}
         for seen in products:
@@ -112,11 +114,11 @@ def batch_as_run(products: list[Seen], extents: Mapping[str, Extent]) -> dict[st
                 layers.setdefault(seen.layer, []).append(seen.side)
         sides = min(layers.values(), key=len, default=[])[::2]
         if math.isclose(sum(sides), extents[MEDIA].width):
-            batch[MEDIA] = Stream(sides, 1)
+            batch[MEDIA] = InputLengths(sides, 1)
     return batch
 
 
-def runs_along_rows(products: list[Seen], stream: str, extent: Extent) -> bool:
+def runs_along_rows(products: list[TracedMatmul], stream: str, extent: InputShape) -> bool:
     """Whether attention ran over what was taken for the batch dimension."""
     sides = {seen.side for seen in products if seen.stream == stream and seen.kind == "activations" and seen.layer}
     return extent.rows in sides and extent.width not in sides

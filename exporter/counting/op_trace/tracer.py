@@ -11,13 +11,20 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.overrides import TorchFunctionMode
 
 from exporter.counting.op_trace import fused_kernels
-from exporter.counting.op_trace.matmul_rules import RULES, UNPRICED, Product, attention_products
-from exporter.counting.op_trace.provenance import ACTIVATION, STREAM_BITS, Lineage, Matrix, Origin, tensors_in
-from exporter.counting.op_trace.scaling import Extent, Seen
+from exporter.counting.op_trace.matmul_rules import RULES, UNPRICED, Matmul, attention_products
+from exporter.counting.op_trace.provenance import (
+    ACTIVATION,
+    STREAM_BITS,
+    TensorProvenance,
+    TensorSource,
+    WeightRef,
+    tensors_in,
+)
+from exporter.counting.op_trace.scaling import InputShape, TracedMatmul
 from exporter.flops.cost import DECODER, MEDIA, TEXT
 from exporter.introspection import module_info
 from exporter.torch_compat import private_api
-from exporter.torch_compat.patcher import Patches
+from exporter.torch_compat.patcher import Patcher
 
 _OWN_NAMESPACES = ("aten", "prims", "profiler", "c10d", "_c10d_functional", "_c10d_functional_autograd", "fsdp")
 _METADATA = frozenset(
@@ -36,40 +43,40 @@ class _Scope:
     layer: int  # see Seen.layer
     recurrent: bool
     products_before: int
-    doubts_before: int
+    uncertain_before: int
 
 
-class Trace(TorchFunctionMode):
+class ForwardTracer(TorchFunctionMode):
     def __init__(
-        self, root: nn.Module, extents: dict[str, Extent], streams: dict[str, Tensor], others: list[Any]
+        self, root: nn.Module, extents: dict[str, InputShape], streams: dict[str, Tensor], others: list[Any]
     ) -> None:
         super().__init__()
-        self.products: list[Seen] = []
-        self.doubts: list[str] = []  # work that was seen, but could not be priced for sure
+        self.products: list[TracedMatmul] = []
+        self.uncertain_ops: list[str] = []  # work that was seen, but could not be priced for sure
         self.error: Exception | None = None
         self.met_compiled_code = False
         self._root, self._extents = root, extents
         self._config = module_info.config_of(root)
         self._paths = {id(module): path for path, module in root.named_modules()}
-        self._lineage = Lineage(root)
+        self._provenance = TensorProvenance(root)
         self._attends = {id(module) for module in root.modules() if module_info.attention_size(module)}
         self._head = module_info.output_head(root)
         self._chosen_experts = module_info.experts_per_token(*root.modules())
-        if any(module_info.named(module, "PreTrainedModel") for module in root.modules()):
+        if any(module_info.has_base_named(module, "PreTrainedModel") for module in root.modules()):
             self._causal, self._masks_tell = module_info.predicts_next_token(root), False
         else:
             self._causal, self._masks_tell = any(map(module_info.says_causal, root.modules())), True
         for tensor in tensors_in(others):
-            self._lineage.tag(tensor, Origin(ACTIVATION))
+            self._provenance.tag(tensor, TensorSource(ACTIVATION))
             if self._masks_tell and TEXT in extents and tensor.shape[-2:] == (extents[TEXT].width,) * 2:
                 self._causal |= not any(tensor is stream for stream in streams.values())
         for name, tensor in streams.items():
-            self._lineage.tag(tensor, Origin(STREAM_BITS[name]))
+            self._provenance.tag(tensor, TensorSource(STREAM_BITS[name]))
         self._stream = next(iter(extents))  # of the latest product, for tensors whose lineage was lost
         self._scopes: list[_Scope] = []
         self._layers = 0
         self._kernel: tuple[FrameType, bool] | None = None  # the running custom Function, and whether it took weights
-        self._patches = Patches()
+        self._patches = Patcher()
         self._thread = threading.get_ident()
         self._watching = False
 
@@ -105,7 +112,7 @@ class Trace(TorchFunctionMode):
                 self.error = error
 
     def _wrap_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @private_api.skip_frame
+        @private_api.dynamo_skip_frame
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if private_api.is_compiling() or threading.get_ident() != self._thread:
                 return original(module, *args, **kwargs)
@@ -121,7 +128,7 @@ class Trace(TorchFunctionMode):
         return call
 
     def _enter(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        self._lineage.learn_weights(module)
+        self._provenance.learn_weights(module)
         outer = self._scopes[-1] if self._scopes else None
         layer = outer.layer if outer else 0
         if re.search("Attention|Attn|Indexer", type(module).__name__) or id(module) in self._attends:
@@ -129,39 +136,41 @@ class Trace(TorchFunctionMode):
         source = next((tensor for tensor in tensors_in(inputs) if tensor.is_floating_point()), None)
         recurrent = bool(outer and outer.recurrent) or bool(module_info.recurrence_macs(module))
         path = self._paths.get(id(module), "")
-        self._scopes.append(_Scope(module, path, source, layer, recurrent, len(self.products), len(self.doubts)))
+        self._scopes.append(_Scope(module, path, source, layer, recurrent, len(self.products), len(self.uncertain_ops)))
 
     def _leave(self, output: Any) -> None:
         """Bills what the module must have computed, but did not show."""
         scope, module = self._scopes[-1], self._scopes[-1].module
-        source = self._lineage.of_all((scope.source,))
+        source = self._provenance.of_all((scope.source,))
         stream = source.stream or self._stream
         covered = False
         if scope.source is not None and scope.source.ndim:
             rows = scope.source.numel() // max(scope.source.shape[-1], 1)
-            own = list(filter(fused_kernels.is_once_per_row, self._lineage.matrices.get(id(module), ())))
+            own = list(filter(fused_kernels.is_once_per_row, self._provenance.matrices.get(id(module), ())))
             shown = bool(own) and any(seen.kind == "weight" for seen in self.products[scope.products_before :])
             for matrix in own:
                 if not shown:
-                    covered = self._bill_hidden(matrix, stream, source.gradient, rows)
-                matrix.billed = True
+                    covered = self._count_hidden(matrix, stream, source.gradient, rows)
+                matrix.counted = True
         if macs := module_info.recurrence_macs(module):
             covered = True
             flows = source.gradient or any(parameter.requires_grad for parameter in module.parameters())
-            self.products.append(Seen("weight", macs * self._tokens(stream), 2 * flows, self._recomputed(), stream))
+            self.products.append(
+                TracedMatmul("weight", macs * self._tokens(stream), 2 * flows, self._recomputed(), stream)
+            )
             for part in module.modules():
-                for matrix in self._lineage.matrices.get(id(part), ()):
-                    if not matrix.billed:
-                        self._bill_hidden(matrix, stream, flows)
+                for matrix in self._provenance.matrices.get(id(part), ()):
+                    if not matrix.counted:
+                        self._count_hidden(matrix, stream, flows)
         elif id(module) in self._attends and not any(
             seen.kind == "activations" for seen in self.products[scope.products_before :]
         ):
-            covered |= self._bill_hidden_attention(scope, stream)
+            covered |= self._count_hidden_attention(scope, stream)
         if covered:
-            del self.doubts[scope.doubts_before :]
+            del self.uncertain_ops[scope.uncertain_before :]
         for tensor in tensors_in((output,)):
-            if source.streams and not self._lineage.of(tensor).streams:  # a custom kernel wrote it
-                self._lineage.tag(tensor, source)
+            if source.streams and not self._provenance.of(tensor).streams:  # a custom kernel wrote it
+                self._provenance.tag(tensor, source)
         self._scopes.pop()
 
     def _tokens(self, stream: str) -> int:
@@ -171,16 +180,16 @@ class Trace(TorchFunctionMode):
         function = private_api.enclosing_function()
         return bool(function and function[1]) or private_api.in_plain_checkpoint()
 
-    def _bill_hidden(self, matrix: Matrix, stream: str, flows: bool, rows: int | None = None) -> bool:
+    def _count_hidden(self, matrix: WeightRef, stream: str, flows: bool, rows: int | None = None) -> bool:
         size, trained = fused_kernels.size_and_training(matrix, self._root)
         if rows is None or fused_kernels.is_expert_stack(matrix):
             rows = self._tokens(stream) if stream != MEDIA else rows or self._extents[stream].rows
         gradients = trained + flows if is_grad_enabled() or private_api.enclosing_function() else 0
-        self.products.append(Seen("weight", size * rows, gradients, self._recomputed(), stream, rows))
-        matrix.billed = True
+        self.products.append(TracedMatmul("weight", size * rows, gradients, self._recomputed(), stream, rows))
+        matrix.counted = True
         return True
 
-    def _bill_hidden_attention(self, scope: _Scope, stream: str) -> bool:
+    def _count_hidden_attention(self, scope: _Scope, stream: str) -> bool:
         """FlashAttention and its kin show the projections, and nothing between them."""
         size = module_info.attention_size(scope.module)
         if size is None or scope.source is None or scope.source.ndim < 2:
@@ -194,10 +203,10 @@ class Trace(TorchFunctionMode):
         if keys != MEDIA or (stream == MEDIA and not extent.images):
             made = (scope.source, *(p for p in scope.module.parameters() if p.requires_grad))
             for product in attention_products(dims, *size, [made, made, made, ()], None):
-                self._bill(product, False)
+                self._count(product, False)
                 self.products[-1] = replace(self.products[-1], keys=keys if keys != stream else None)
             return True
-        self.doubts.append(f"the attention of {scope.path}")
+        self.uncertain_ops.append(f"the attention of {scope.path}")
         return False
 
     def _see(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -213,15 +222,15 @@ class Trace(TorchFunctionMode):
         multiplied = False
         if name in RULES and not opaque:
             for product in RULES[name](args, kwargs, result):
-                multiplied |= self._bill(product, function is not None)
-        elif not opaque and self._may_hide_products(func, name) and not self._bill_swallowed(inputs):
-            self.doubts.append(f"the operation {name}")
+                multiplied |= self._count(product, function is not None)
+        elif not opaque and self._may_hide_products(func, name) and not self._count_fused_kernel(inputs):
+            self.uncertain_ops.append(f"the operation {name}")
         if self._masks_tell and isinstance(result, Tensor) and result.ndim > 1:
             compares = name.strip("_") in ("lt", "le", "gt", "ge") and len(list(tensors_in(inputs))) == 2
             self._causal |= name.rstrip("_") in ("tril", "triu") or (
                 compares and result.shape[-1] == result.shape[-2] > 1
             )
-        self._lineage.follow(name, inputs, result, function is not None, multiplied)
+        self._provenance.follow(name, inputs, result, function is not None, multiplied)
 
     @staticmethod
     def _may_hide_products(func: Any, name: str) -> bool:
@@ -232,11 +241,11 @@ class Trace(TorchFunctionMode):
     def _kernel_took_weights(self, frame: FrameType) -> bool:
         """A fused kernel may compute its gradients in its forward, so it is billed by its arguments instead."""
         if self._kernel is None or self._kernel[0] is not frame:
-            self._kernel = frame, self._bill_swallowed(frame.f_locals.get("args", ()))
+            self._kernel = frame, self._count_fused_kernel(frame.f_locals.get("args", ()))
         return self._kernel[1]
 
-    def _bill_swallowed(self, inputs: tuple[Any, ...]) -> bool:
-        origins = [(tensor, self._lineage.of(tensor)) for tensor in tensors_in(inputs)]
+    def _count_fused_kernel(self, inputs: tuple[Any, ...]) -> bool:
+        origins = [(tensor, self._provenance.of(tensor)) for tensor in tensors_in(inputs)]
         weights = [origin.matrices[-1] for _, origin in origins if origin.is_weight and origin.matrices]
         sources = [
             (t, origin) for t, origin in origins if not origin.is_weight and t.is_floating_point() and t.ndim > 1
@@ -247,14 +256,14 @@ class Trace(TorchFunctionMode):
         stream = origin.stream or self._stream
         for matrix in dict.fromkeys(weights):
             if not fused_kernels.is_once_per_row(matrix) and not (self._scopes and self._scopes[-1].recurrent):
-                self.doubts.append(f"the weight {matrix.path}")
+                self.uncertain_ops.append(f"the weight {matrix.path}")
             per_token = matrix.module is self._head or (self._scopes and self._scopes[-1].recurrent)
-            self._bill_hidden(matrix, stream, origin.gradient, None if per_token else source.shape[:-1].numel())
+            self._count_hidden(matrix, stream, origin.gradient, None if per_token else source.shape[:-1].numel())
         return True
 
-    def _bill(self, product: Product, replayed: bool) -> bool:
+    def _count(self, product: Matmul, replayed: bool) -> bool:
         """Returns whether the result is an activation."""
-        left, right = self._lineage.of_all(product.left), self._lineage.of_all(product.right)
+        left, right = self._provenance.of_all(product.left), self._provenance.of_all(product.right)
         scope = self._scopes[-1] if self._scopes else None
         weighted = left.is_weight or right.is_weight
         if not (left.streams or right.streams or weighted or left.gradient or right.gradient):
@@ -262,12 +271,12 @@ class Trace(TorchFunctionMode):
         if scope and scope.recurrent and (product.convolution or not weighted):
             return True  # the fallback's way of doing what `recurrence_macs` bills
         gradients = left.gradient + right.gradient if replayed or is_grad_enabled() else 0
-        self._stream = Origin(left.streams | right.streams).stream or self._stream
-        seen = Seen("constants", product.macs, gradients, self._recomputed(), self._stream)
+        self._stream = TensorSource(left.streams | right.streams).stream or self._stream
+        seen = TracedMatmul("constants", product.macs, gradients, self._recomputed(), self._stream)
         if weighted:
             for origin in (left, right):
                 for matrix in origin.matrices if origin.is_weight else ():
-                    matrix.billed = True
+                    matrix.counted = True
         if left.is_weight != right.is_weight:
             weight, origin = (product.left[0], left) if left.is_weight else (product.right[0], right)
             stacked = weight.ndim == 3 and any(map(fused_kernels.is_expert_stack, origin.matrices))
@@ -285,7 +294,9 @@ class Trace(TorchFunctionMode):
         self.products.append(seen)
         return seen.kind != "constants"
 
-    def _as_activations(self, seen: Seen, product: Product, left: Origin, right: Origin) -> Seen:
+    def _as_activations(
+        self, seen: TracedMatmul, product: Matmul, left: TensorSource, right: TensorSource
+    ) -> TracedMatmul:
         layer = self._scopes[-1].layer if self._scopes else 0
         modules = [scope.module for scope in reversed(self._scopes) if scope.layer == layer][: 3 if layer else 1]
         said = (product.causal, *map(module_info.says_causal, modules))
@@ -307,15 +318,15 @@ class Trace(TorchFunctionMode):
         decided = [replace(seen, causal=self._causal) if seen.causal is None else seen for seen in self.products]
         self.products = fused_kernels.without_unused_gradients(decided)
         stream = next(name for name in STREAM_BITS if name in self._extents)
-        for matrices in self._lineage.matrices.values():
+        for matrices in self._provenance.matrices.values():
             for matrix in matrices:
                 is_head = matrix.module is self._head
-                if matrix.billed or not (
+                if matrix.counted or not (
                     fused_kernels.got_gradient(matrix) or (is_head and not module_info.is_trained(matrix.module))
                 ):
                     continue
                 if not is_head:
-                    self.doubts.append(f"the weight {matrix.path}")
+                    self.uncertain_ops.append(f"the weight {matrix.path}")
                 size, trained = fused_kernels.size_and_training(matrix, self._root)
                 rows = self._tokens(stream) if stream != MEDIA else self._extents[stream].rows
-                self.products.append(Seen("weight", size * rows, 1 + trained, False, stream, rows))
+                self.products.append(TracedMatmul("weight", size * rows, 1 + trained, False, stream, rows))

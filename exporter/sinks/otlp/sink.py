@@ -11,7 +11,7 @@ from opentelemetry.metrics import CallbackOptions, Observation
 
 from exporter.core.metrics import METRICS, STEP_DURATION, Metric
 from exporter.core.snapshot import STEP_BUCKETS_SECONDS, Snapshot
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 from exporter.version import __version__
 
 DEFAULT_INTERVAL_SECONDS = 15.0
@@ -19,26 +19,26 @@ FLUSH_SECONDS = 1.2
 _SAME_COLLECTION_SECONDS = 0.05  # the callbacks of one collection share a snapshot, so that its counters agree
 
 
-def _interval_seconds(faults: Faults) -> float:
+def _interval_seconds(errors: ErrorReporter) -> float:
     text = os.environ.get("OTEL_METRIC_EXPORT_INTERVAL", "").strip()
     if text.isdecimal() and int(text) > 0:
         return int(text) / 1000
     if text:
-        faults.warn("interval", f"OTEL_METRIC_EXPORT_INTERVAL is ignored: it must be in milliseconds, not {text!r}")
+        errors.warn("interval", f"OTEL_METRIC_EXPORT_INTERVAL is ignored: it must be in milliseconds, not {text!r}")
     return DEFAULT_INTERVAL_SECONDS
 
 
-class Otlp:
-    def __init__(self, provider: Any, faults: Faults, snapshot: Callable[[], Snapshot]) -> None:
+class OtlpSink:
+    def __init__(self, provider: Any, errors: ErrorReporter, snapshot: Callable[[], Snapshot]) -> None:
         self.durations: deque[float] = deque(maxlen=65_536)  # of steps that a user's provider has not been told of
-        self._faults, self._snapshot = faults, snapshot
+        self._errors, self._snapshot = errors, snapshot
         self._owns_provider = provider is None
         if provider is None:
             from exporter.sinks.otlp.provider import own_provider
 
             provider = own_provider(lambda: self._shared[1] if self._shared else None)
         self._provider = provider
-        self._interval_seconds = _interval_seconds(faults) if self._owns_provider else 1.0
+        self._interval_seconds = _interval_seconds(errors) if self._owns_provider else 1.0
         self._pid = os.getpid()
         self._shared: tuple[float, Snapshot] | None = None
         self._stop = threading.Event()
@@ -72,7 +72,7 @@ class Otlp:
         stopping = False
         while not stopping:
             stopping = self._stop.wait(self._interval_seconds)
-            with self._faults.guard("otlp"):
+            with self._errors.guard("otlp"):
                 snapshot = self._snapshot()
                 while self.durations:  # here, since in a callback the SDK holds a lock that recording may need
                     self._histogram.record(self.durations.popleft(), {"run": snapshot.run, "rank": str(snapshot.rank)})
@@ -80,13 +80,13 @@ class Otlp:
                     self._shared = time.monotonic(), snapshot
                     self._provider.force_flush()
         if self._owns_provider:
-            with self._faults.guard("otlp"):
+            with self._errors.guard("otlp"):
                 self._provider.shutdown()
 
     def observe(self, metric: Metric) -> Iterator[Observation]:
         if os.getpid() != self._pid or (self._stop.is_set() and not self._thread.is_alive()):
             return
-        with self._faults.guard("otlp"):
+        with self._errors.guard("otlp"):
             fresh = self._shared is not None and time.monotonic() - self._shared[0] < _SAME_COLLECTION_SECONDS
             reuse = fresh and (self._owns_provider or metric is not METRICS[0])
             snapshot = self._shared[1] if self._shared and reuse else self._snapshot()
@@ -96,7 +96,7 @@ class Otlp:
                 yield Observation(float(value), {**common, **dict(zip(metric.labels, labels, strict=True))})
 
 
-_reporters: dict[int, Otlp] = {}
+_reporters: dict[int, OtlpSink] = {}
 
 
 def _callback(meter: int, metric: Metric) -> Callable[[CallbackOptions], list[Observation]]:

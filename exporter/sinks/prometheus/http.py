@@ -20,7 +20,7 @@ MAX_REQUEST_BYTES = 16_384
 CONNECTION_SECONDS = 10.0
 
 
-class _Exchange(BaseHTTPRequestHandler):
+class _BufferedRequest(BaseHTTPRequestHandler):
     """One request and its response."""
 
     def __init__(self, page: Callable[[], bytes], request: bytes) -> None:
@@ -112,7 +112,7 @@ class Endpoint:
             if client := self._clients.get(connection):
                 try:
                     if client.request not in responses:
-                        responses[client.request] = _Exchange(self._page, client.request).response.getvalue()
+                        responses[client.request] = _BufferedRequest(self._page, client.request).response.getvalue()
                 except Exception:
                     self._drop(connection)
                     raise

@@ -17,7 +17,7 @@ _HISTOGRAM = [*(("_bucket", str(bound)) for bound in (*STEP_BUCKETS_SECONDS, "+I
 Series = tuple[int, str, int, tuple[str, ...]]  # (the metric's place on the page, run, rank, its own labels)
 
 
-class _Layout(Collector):
+class _ZeroValueCollector(Collector):
     """The series, each with the value 0."""
 
     def __init__(self, metrics: Sequence[Metric], series: list[Series]) -> None:
@@ -37,7 +37,7 @@ class _Layout(Collector):
             yield family
 
 
-class Page:
+class ExpositionRenderer:
     """prometheus-client writes the page whenever its series change. In between only the values are filled in,
     since escaping the same labels again would be most of a scrape, and the training thread waits for it."""
 
@@ -60,7 +60,7 @@ class Page:
                     values.append(float(value))
         if series != self._series:
             registry = CollectorRegistry()
-            registry.register(_Layout(self._metrics, series))
+            registry.register(_ZeroValueCollector(self._metrics, series))
             lines = generate_latest(registry).decode().replace("%", "%%").split("\n")[:-1]
             self._template = "".join(
                 f"{line}\n" if line[0] == "#" else f"{line.rpartition(' ')[0]} %r\n" for line in lines

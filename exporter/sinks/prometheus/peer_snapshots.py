@@ -33,7 +33,7 @@ class _Report:
     received_at: float
 
 
-class Roster:
+class PeerSnapshots:
     def __init__(self) -> None:
         self.gone: dict[int, Snapshot] = {}
         self._reports: dict[object, _Report] = {}

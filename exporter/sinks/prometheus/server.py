@@ -11,14 +11,14 @@ from contextlib import suppress
 from typing import Any
 
 from exporter.core.snapshot import Snapshot
-from exporter.runtime.errors import Faults
+from exporter.runtime.errors import ErrorReporter
 from exporter.runtime.identity import Identity
 from exporter.settings import Settings
 from exporter.sinks.prometheus import rank_channel
 from exporter.sinks.prometheus.http import Endpoint
-from exporter.sinks.prometheus.page import Page
-from exporter.sinks.prometheus.peer_snapshots import ENDED, Roster
-from exporter.sinks.prometheus.torchrun import Notifier
+from exporter.sinks.prometheus.page import ExpositionRenderer
+from exporter.sinks.prometheus.peer_snapshots import ENDED, PeerSnapshots
+from exporter.sinks.prometheus.torchrun import LauncherClient
 
 TICK_SECONDS = 1.5
 JOIN_SECONDS = 2.0  # to hear from a leader, or for the port that a dead one held to come free
@@ -26,28 +26,32 @@ REST_FACTOR = 10  # after a crowd of scrapers, the training thread gets this man
 _RETRY_SECONDS = 0.02
 
 
-class Service:
+class NodeMetricsServer:
     def __init__(
-        self, settings: Settings, faults: Faults, identify: Callable[[], Identity], snapshot: Callable[[], Snapshot]
+        self,
+        settings: Settings,
+        errors: ErrorReporter,
+        identify: Callable[[], Identity],
+        snapshot: Callable[[], Snapshot],
     ) -> None:
         self.port: int | None = None
         self.scraped = False
         self.final_state_scraped = threading.Event()
-        self._settings, self._faults, self._identify, self._snapshot = settings, faults, identify, snapshot
+        self._settings, self._errors, self._identify, self._snapshot = settings, errors, identify, snapshot
         self._selector = selectors.DefaultSelector()
-        page = Page()
+        page = ExpositionRenderer()
         self._endpoint = Endpoint(self._selector, lambda: page.render(self._scrape()))
-        self._roster = Roster()
-        self._launcher = Notifier(settings.linger_seconds)
+        self._peers = PeerSnapshots()
+        self._launcher = LauncherClient(settings.linger_seconds)
         self._job: str | None = None
         self._listener: socket.socket | None = None  # while leading
         self._followers: list[socket.socket] = []
         self._leader: socket.socket | None = None  # while following
-        self._inheritance: list[dict[str, Any]] = []  # what the leader knows, in case this rank succeeds it
+        self._leader_snapshots: list[dict[str, Any]] = []  # what the leader knows, in case this rank succeeds it
         self._ended_and_scraped: list[int] = []
         self._served: Snapshot | None = None  # this rank's part of the scrape that followers are to hear of
         self._address = settings.address
-        self._news = self._stopped = False
+        self._needs_broadcast = self._stopped = False
         self._woken, self._waker = socket.socketpair()
         self._thread = threading.Thread(target=self._run, name="mfu-exporter", daemon=True)
 
@@ -85,7 +89,7 @@ class Service:
                 for key, _ in ready:
                     key.data(key.fileobj)
                 crowd = self._endpoint.answer() > 1
-                if self._news:
+                if self._needs_broadcast:
                     self._tell_followers()
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + TICK_SECONDS
@@ -93,9 +97,9 @@ class Service:
                 if crowd:
                     time.sleep(min(TICK_SECONDS, REST_FACTOR * (time.thread_time() - began)))
             except Exception as error:
-                self._faults.report("serving", error)
+                self._errors.report("serving", error)
                 time.sleep(5 * _RETRY_SECONDS)
-        with self._faults.guard("serving"):
+        with self._errors.guard("serving"):
             self._tick()
             self._tell_followers()
 
@@ -125,12 +129,12 @@ class Service:
             if listener := rank_channel.lead(address):
                 self._listener = listener
                 self._selector.register(listener, selectors.EVENT_READ, self._admit)
-                self._roster.inherit([Snapshot(**known) for known in self._inheritance])
+                self._peers.inherit([Snapshot(**known) for known in self._leader_snapshots])
                 break
             try:
                 self._leader = rank_channel.follow(address)
             except PermissionError as error:
-                self._faults.warn("link", f"{error}, so this rank serves alone")
+                self._errors.warn("link", f"{error}, so this rank serves alone")
                 break
             if self._leader is not None:
                 self._selector.register(self._leader, selectors.EVENT_READ, self._hear_leader)
@@ -159,13 +163,13 @@ class Service:
         except OSError:
             self._address = "127.0.0.1"
             self._listen(0)
-        self._faults.warn(
+        self._errors.warn(
             "port",
             f"{problem}, so port {self.port} serves meanwhile. Choose with start(port=...) or MFU_EXPORTER_PORT.",
         )
 
     def _listen(self, port: int) -> None:
-        self.port, self._news = self._endpoint.listen(self._address, port), True
+        self.port, self._needs_broadcast = self._endpoint.listen(self._address, port), True
         host = socket.gethostname() if self._address in ("0.0.0.0", "::") else self._address
         with suppress(OSError, ValueError):
             if sys.stderr is not None:
@@ -175,19 +179,19 @@ class Service:
     def _scrape(self) -> list[Snapshot]:
         self._hear_followers()
         self._served = self._snapshot()
-        snapshots = self._roster.with_own(self._served)
+        snapshots = self._peers.with_own(self._served)
         ended = [snapshot.rank for snapshot in snapshots if snapshot.state in ENDED]
-        self._news = True  # a successor must start from totals no lower than these
+        self._needs_broadcast = True  # a successor must start from totals no lower than these
         self.scraped, self._ended_and_scraped = True, ended
-        with self._faults.guard("launcher"):
+        with self._errors.guard("launcher"):
             self._launcher.tell(self._address, self.port, snapshots)
         return snapshots
 
     def _tell_followers(self) -> None:
         """Runs after a response has been written, so nobody leaves before its final state is out."""
-        self._news = False
+        self._needs_broadcast = False
         if self._followers:
-            known = [vars(snapshot) for snapshot in (*self._roster.gone.values(), self._served or self._snapshot())]
+            known = [vars(snapshot) for snapshot in (*self._peers.gone.values(), self._served or self._snapshot())]
             news = {"port": self.port, "scraped": self.scraped, "ended": self._ended_and_scraped, "known": known}
             rank_channel.send(news, *self._followers)
         self._served = None
@@ -202,25 +206,25 @@ class Service:
         follower.setblocking(False)
         self._followers.append(follower)
         self._hear_followers()
-        self._news = True
+        self._needs_broadcast = True
 
     def _hear_followers(self) -> None:
         """All at once, since waking for each report would cost more than reading it."""
         for follower in list(self._followers):
             report, gone = rank_channel.receive(follower)
             if report is not None:
-                self._roster.report(follower, report)
+                self._peers.report(follower, report)
             if gone:
                 self._followers.remove(follower)
                 follower.close()
-                self._news = True
-                self._roster.leave(follower)
+                self._needs_broadcast = True
+                self._peers.leave(follower)
 
     def _hear_leader(self, leader: socket.socket) -> None:
         encoded, gone = rank_channel.receive(leader)
         if encoded is not None:
             news = json.loads(encoded)
-            self.port, self._inheritance = news["port"], news["known"]
+            self.port, self._leader_snapshots = news["port"], news["known"]
             self.scraped |= news["scraped"]
             if self._identify().rank in news["ended"] and self._snapshot().state in ENDED:
                 self.final_state_scraped.set()

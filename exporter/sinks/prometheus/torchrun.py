@@ -19,18 +19,18 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Any
 
-from exporter.core.metrics import FATE
+from exporter.core.metrics import LIFECYCLE_METRICS
 from exporter.core.snapshot import Snapshot
 from exporter.sinks.prometheus import rank_channel
 from exporter.sinks.prometheus.http import Endpoint
-from exporter.sinks.prometheus.page import Page
+from exporter.sinks.prometheus.page import ExpositionRenderer
 from exporter.sinks.prometheus.peer_snapshots import ENDED, NOTICE_SECONDS
 
 _TOKEN_VARIABLE = "_MFU_EXPORTER_LAUNCHER"
 
 
 @dataclass(frozen=True)
-class Handover:
+class LastScrape:
     """What the launcher needs in order to stand in for the serving rank, as of the last scrape."""
 
     address: str
@@ -42,19 +42,21 @@ class Handover:
     showed_failure: bool
 
 
-class Notifier:
+class LauncherClient:
     """The serving rank's end. The launcher reads only as it exits, so it is told only of changes."""
 
     def __init__(self, linger_seconds: float) -> None:
         self._linger_seconds, self._token = linger_seconds, os.environ.get(_TOKEN_VARIABLE)
-        self._told: Handover | None = None
+        self._told: LastScrape | None = None
 
     def tell(self, address: str, port: int | None, scraped: Sequence[Snapshot]) -> None:
         if not (self._token and self._linger_seconds and port):
             return
         running = [snapshot.rank for snapshot in scraped if snapshot.state not in ENDED]
         failed = any(snapshot.failure for snapshot in scraped)
-        handover = Handover(address, port, self._linger_seconds, scraped[0].run, scraped[0].world_size, running, failed)
+        handover = LastScrape(
+            address, port, self._linger_seconds, scraped[0].run, scraped[0].world_size, running, failed
+        )
         if handover != self._told and (channel := rank_channel.follow(rank_channel.address_of(self._token, 0))):
             with channel:
                 rank_channel.send(asdict(handover), channel)
@@ -77,19 +79,21 @@ def _at_exit(listener: socket.socket) -> None:
         handovers = list(_handovers(listener))
         # A failure that a scrape has seen came first, even if torchrun found one of its victims sooner.
         if failures and handovers and not handovers[-1].showed_failure:
-            _serve_once(handovers[-1], Page(FATE).render(verdict(failures, handovers[-1])))
+            _serve_once(
+                handovers[-1], ExpositionRenderer(LIFECYCLE_METRICS).render(failure_snapshots(failures, handovers[-1]))
+            )
 
 
-def _handovers(listener: socket.socket) -> Iterator[Handover]:
+def _handovers(listener: socket.socket) -> Iterator[LastScrape]:
     with suppress(BlockingIOError):
         while True:
             with listener.accept()[0] as channel:
                 channel.setblocking(False)
                 if rank_channel.is_own(channel) and (encoded := rank_channel.receive(channel)[0]):
-                    yield Handover(**json.loads(encoded))
+                    yield LastScrape(**json.loads(encoded))
 
 
-def verdict(failures: Mapping[int, Any], handover: Handover) -> list[Snapshot]:
+def failure_snapshots(failures: Mapping[int, Any], handover: LastScrape) -> list[Snapshot]:
     """The ranks' fates from torchrun's `ProcessFailure`s."""
     # They are in the order found. Their timestamps are whole seconds, so those cannot give it.
     first_rank, first = next(iter(failures.items()))
@@ -113,7 +117,7 @@ def verdict(failures: Mapping[int, Any], handover: Handover) -> list[Snapshot]:
     ]
 
 
-def _serve_once(handover: Handover, page: bytes) -> None:
+def _serve_once(handover: LastScrape, page: bytes) -> None:
     asked = False
 
     def give_page() -> bytes:

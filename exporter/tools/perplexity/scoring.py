@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from exporter.counting.from_modules import Survey
+from exporter.counting.from_modules import ModuleTreeCounter
 from exporter.counting.resolver import known_architecture
 from exporter.flops.conventions import CONVENTIONS
 from exporter.flops.cost import TEXT, text_batch
@@ -75,7 +75,7 @@ def score(model: Any, samples: list[Encoded], batch_size: int, advance: Callable
                 losses[index] = own.sum().item()
             advance(len(indices))
     seconds, lengths = time.perf_counter() - began, [len(samples[index].ids) - 1 for index in order]
-    cost = Survey(model, (TEXT,), known_architecture(model)).cost_model()
+    cost = ModuleTreeCounter(model, (TEXT,), known_architecture(model)).cost_model()
     if cost is None:
         return Scores(losses, counts, seconds, None, None)
     skipped_head = 2 * model.get_output_embeddings().weight.numel() * (sum(lengths) - sum(counts))

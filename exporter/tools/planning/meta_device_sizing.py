@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from exporter.counting.from_modules import Survey
-from exporter.counting.op_trace.scaling import Extent, attribute
-from exporter.counting.op_trace.tracer import Trace
+from exporter.counting.from_modules import ModuleTreeCounter
+from exporter.counting.op_trace.scaling import InputShape, attribute
+from exporter.counting.op_trace.tracer import ForwardTracer
 from exporter.flops.cost import DECODER, TEXT, Term
 from exporter.introspection import module_info
 from exporter.tools.loading import loading
-from exporter.tools.planning.plan import Sizing
+from exporter.tools.planning.plan import ModelSize
 
 MAX_TRACED_LENGTH = 509  # the cost model scales from there; a prime is unlike any of the model's own sizes
 _GROUPS = (
@@ -47,7 +47,7 @@ def _groups_by_module(model: nn.Module) -> dict[int, str]:
     head, groups = module_info.output_head(model), {}
     for path, module in model.named_modules():
         named = next((group for group, pattern in _GROUPS if re.search(pattern, path.lower())), "other")
-        groups[id(module)] = "embedding" if module_info.is_lookup(module) else "head" if module is head else named
+        groups[id(module)] = "embedding" if module_info.is_embedding(module) else "head" if module is head else named
     return groups
 
 
@@ -57,8 +57,8 @@ def _traced_terms(
     """None where the forward needs the values that a model with no weights lacks."""
     with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
         tensors = {name: torch.zeros((2, length), dtype=torch.long, device="meta") for name in streams}
-        extents = dict.fromkeys(streams, Extent(2, length))
-        trace = Trace(model, extents, tensors, [])
+        extents = dict.fromkeys(streams, InputShape(2, length))
+        trace = ForwardTracer(model, extents, tensors, [])
         trace.begin()
         try:
             model(**{"input_ids" if name == TEXT else "decoder_input_ids": ids for name, ids in tensors.items()})
@@ -76,10 +76,10 @@ def _traced_terms(
             if seen.matrices
             else "other"
         ].append(term)
-    return None if trace.error or trace.doubts else terms
+    return None if trace.error or trace.uncertain_ops else terms
 
 
-def sizing_by_building(name: str, seq_length: int, trust_remote_code: bool) -> Sizing:
+def sizing_by_building(name: str, seq_length: int, trust_remote_code: bool) -> ModelSize:
     """An encoder-decoder is given `seq_length` tokens on each side."""
     model = build(name, trust_remote_code).to(torch.bfloat16)  # the only precision that grouped experts take
     if getattr(model, "main_input_name", "input_ids") != "input_ids":
@@ -96,7 +96,7 @@ def sizing_by_building(name: str, seq_length: int, trust_remote_code: bool) -> S
             idle += sum(parameter.numel() for parameter in module.parameters()) // count * (count - chosen)
 
     streams = [TEXT, DECODER] if getattr(model.config, "is_encoder_decoder", False) else [TEXT]
-    survey = Survey(model, streams, None)
+    survey = ModuleTreeCounter(model, streams, None)
     terms, source = _traced_terms(model, streams, min(seq_length, MAX_TRACED_LENGTH), groups), "trace"
     if terms is None:
         if (cost := survey.cost_model()) is None:
@@ -108,4 +108,4 @@ def sizing_by_building(name: str, seq_length: int, trust_remote_code: bool) -> S
     terms = {
         group: [Term(t.unit, t.flops, causal=t.causal, window=t.window) for t in own] for group, own in terms.items()
     }
-    return Sizing(parameters, terms, idle, survey.embedding_weights, source)
+    return ModelSize(parameters, terms, idle, survey.embedding_weights, source)

@@ -16,7 +16,7 @@ _MULTIPLES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 
 
 @dataclass(frozen=True)
-class Sizing:
+class ModelSize:
     """By group of modules: embedding, attention, mlp, experts, head and so on."""
 
     parameters: Mapping[str, int]  # a tied table stands under "embedding" alone
@@ -34,17 +34,19 @@ class Sizing:
         return CostModel(terms, self.source, self.token_table, self.non_embedding_parameters - self.idle_parameters)
 
 
-def sizing_of(architecture: Architecture) -> Sizing:
+def sizing_of(architecture: Architecture) -> ModelSize:
     parameters, terms = defaultdict[str, int](int), defaultdict[str, list[Term]](list)
     for part in (architecture.embedding, *architecture.core, architecture.head):
         parameters[part.group] += part.parameters
         for term in terms_of([part]):
             terms["attention scores" if term.unit == "pair" else part.group].append(term)
     parameters["head"] -= architecture.tied * architecture.token_table
-    return Sizing(parameters, terms, sum(part.idle for part in architecture.core), architecture.token_table, "formula")
+    return ModelSize(
+        parameters, terms, sum(part.idle for part in architecture.core), architecture.token_table, "formula"
+    )
 
 
-def batch_figures(sizing: Sizing, batch_size: int, seq_length: int, convention: Convention) -> dict[str, Any]:
+def batch_figures(sizing: ModelSize, batch_size: int, seq_length: int, convention: Convention) -> dict[str, Any]:
     one, cost = text_batch([seq_length]), sizing.cost_model()
     by_convention = {name: batch_size * cost.flops(one, each) for name, each in CONVENTIONS.items()}
     training, total = by_convention[convention.name], sum(sizing.parameters.values())
@@ -82,9 +84,9 @@ def amount(name: str, text: str) -> float:
 
 
 def peak_of(device: str) -> float:
-    from exporter.devices.hardware import Card
+    from exporter.devices.hardware import Device
 
-    peak = Card("accelerator", device).peak()
+    peak = Device("accelerator", device).peak()
     if peak is None:
         raise ValueError(f"no peak is known for --device {device!r}. Name it as its driver does, or as in H100-SXM")
     return peak.flops_per_second
