@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from exporter.core.records import COMPUTE_PHASES, LEAN, PHASES, STEADY, WAIT_BEGINS, WAIT_ENDS, Mark, Step
+from exporter.core.phases import COMPUTE_PHASES, PHASES
+from exporter.core.records import LEAN, STEADY, WAIT_BEGINS, WAIT_ENDS, Mark, Step
 
 SPAN_SECONDS = 1.0
 _GAPS = ("other", "data")

@@ -8,7 +8,8 @@ from typing import Any
 from exporter.accounting.phase_times import PhaseTimeSplitter, StepGroup
 from exporter.accounting.step_work import StepWork, loss_of, work_as_given, work_of_calls
 from exporter.accounting.window import Window
-from exporter.core.records import COMPUTE_PHASES, PARTIAL, PHASES, STEADY, Mark, ParallelLayout, RunInfo, Step
+from exporter.core.phases import COMPUTE_PHASES, PHASES
+from exporter.core.records import PARTIAL, STEADY, Mark, ParallelLayout, RunInfo, Step
 from exporter.core.snapshot import STEP_BUCKETS_SECONDS
 from exporter.flops.conventions import Convention
 from exporter.version import __version__

@@ -6,12 +6,13 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from exporter.core.phases import LOSS_OF_PEAK_PHASES
+
 MAX_RESPONSE_BYTES = 16 * 2**20
 TIMEOUT_SECONDS = 3.0
 WINDOW_SECONDS = 60.0
 TREND_POINTS = 40
 FLOP_PARTS = {"useful": "model_flops", "padding": "padding_flops", "recomputation": "recomputed_flops"}
-TIME_PARTS = ("data", "optimizer", "eval", "generate", "checkpoint")
 
 
 @dataclass
@@ -120,7 +121,7 @@ def _breakdown(grown: dict[str, float]) -> dict[str, float]:
     if not promised or not seconds:
         return {}
     parts = {part: grown[f"{name}_total"] / promised for part, name in FLOP_PARTS.items()}
-    parts |= {phase: grown[phase] / seconds for phase in TIME_PARTS}
+    parts |= {phase: grown[phase] / seconds for phase in LOSS_OF_PEAK_PHASES}
     return parts | {"rest": 1 - sum(parts.values())}
 
 

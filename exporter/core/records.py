@@ -10,8 +10,6 @@ from typing import Any
 from exporter.devices.peaks import Peak
 from exporter.flops.cost import CostModel
 
-PHASES = ("data", "forward", "backward", "optimizer", "eval", "generate", "reference", "checkpoint", "other")
-COMPUTE_PHASES = ("forward", "backward", "optimizer")
 # Not phases: they bracket a wait for other ranks, inside whatever phase is running.
 WAIT_BEGINS, WAIT_ENDS = "wait begins", "wait ends"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
 
+from exporter.core.phases import INFERENCE_PHASES
 from exporter.core.records import Call, CallCost, Input
 from exporter.counting.resolver import CostResolver, PendingTrace, drop_unused_head
 from exporter.introspection.batch_inputs import (
@@ -19,7 +20,7 @@ from exporter.introspection.batch_inputs import (
 )
 from exporter.recording import active
 from exporter.recording.model_registry import ModelRegistry, TrackedModule
-from exporter.recording.phase_tracker import NO_TRAINING, PhaseTracker
+from exporter.recording.phase_tracker import PhaseTracker
 from exporter.recording.step_boundary import Steps
 from exporter.runtime.errors import ErrorReporter
 from exporter.torch_compat import private_api
@@ -69,7 +70,11 @@ class ForwardRecorder:
             training = module.training
             if not training and private_api.is_being_traced():
                 return None
-            if not is_grad_enabled() or phases.named in NO_TRAINING or not (watch.owned or _any_gradient(args, kwargs)):
+            if (
+                not is_grad_enabled()
+                or phases.named in INFERENCE_PHASES
+                or not (watch.owned or _any_gradient(args, kwargs))
+            ):
                 return self._enter_unlearning(watch, module, kwargs)
             pricer = watch.pricer or self._first_call(watch)
             if pricer.freezing.changed():

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from exporter.core.records import COMPUTE_PHASES, WAIT_BEGINS, WAIT_ENDS, Mark
+from exporter.core.phases import COMPUTE_PHASES, STATE_PHASES
+from exporter.core.records import WAIT_BEGINS, WAIT_ENDS, Mark
 from exporter.recording.timeline import DeviceTimeline, EventBackend, HostTimeline
 from exporter.torch_compat import private_api
-
-NO_TRAINING = ("eval", "generate", "reference")
-STATES = ("eval", "generate", "checkpoint")  # the phases that are also a `training_state`
 
 
 class PhaseTracker:
@@ -75,12 +73,12 @@ class PhaseTracker:
         token = self.switch(phase), self.state
         if phase not in COMPUTE_PHASES:
             self.named = phase
-        if phase in STATES:
+        if phase in STATE_PHASES:
             self.state = phase
         return token
 
     def leave_named(self, token: tuple[str, str]) -> None:
-        if self.named in STATES:
+        if self.named in STATE_PHASES:
             self.state = self.resting_state if token[1] == "starting" else token[1]
         self.named = None
         self.switch(token[0])

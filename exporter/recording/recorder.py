@@ -9,12 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from exporter.accounting.accountant import Accountant
+from exporter.core.phases import INFERENCE_PHASES
 from exporter.core.records import UserStepCounts
 from exporter.devices.hardware import Hardware
 from exporter.recording import active
 from exporter.recording.forward import COMPILED_STEP, Arguments, ForwardRecorder, Visit
 from exporter.recording.model_registry import ModelRegistry
-from exporter.recording.phase_tracker import NO_TRAINING, PhaseTracker
+from exporter.recording.phase_tracker import PhaseTracker
 from exporter.recording.step_boundary import SETTLE_MARKS, Steps
 from exporter.recording.wrappers import Hooks
 from exporter.runtime.errors import ErrorReporter
@@ -103,7 +104,7 @@ class Recorder:
                 self.calls.inside
                 or phases.current == "backward"
                 or get_ident() != phases.thread
-                or phases.named in NO_TRAINING
+                or phases.named in INFERENCE_PHASES
             ):
                 return None
             if active.compiled_update is not None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from exporter.core.records import PHASES, Pending
+from exporter.core.phases import PHASES
+from exporter.core.records import Pending
 from exporter.recording.recorder import Recorder
 from exporter.runtime.errors import ErrorReporter
 from exporter.torch_compat.private_api import dynamo_skip_recursive

@@ -3,17 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from exporter.accounting.totals import RunTotals
-from exporter.core.records import (
-    LEAN,
-    PARTIAL,
-    PHASES,
-    STEADY,
-    WAIT_BEGINS,
-    WAIT_ENDS,
-    WARM_UP,
-    RunInfo,
-    UserStepCounts,
-)
+from exporter.core.phases import PHASES
+from exporter.core.records import LEAN, PARTIAL, STEADY, WAIT_BEGINS, WAIT_ENDS, WARM_UP, RunInfo, UserStepCounts
 from exporter.devices.peaks import Peak
 from exporter.flops.conventions import CONVENTIONS
 

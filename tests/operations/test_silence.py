@@ -2,7 +2,7 @@
 
 import pytest
 
-from exporter.core.records import PHASES
+from exporter.core.phases import PHASES
 from tests.support.expectations import silent_until
 from tests.support.histories import Rank, pair, shrinks
 

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 
-from exporter.core.records import PHASES
+from exporter.core.phases import PHASES, STATE_PHASES
 
 SCRAPE_SECONDS = 15
 PEAK = 1e15
-STATES = ("eval", "generate", "checkpoint")
 
 
 class Rank:
@@ -47,7 +46,7 @@ class Rank:
     def step(self, seconds=5, mfu=0.4, padding=0.0, data=0.0, wait=0.0, **pauses):
         """`mfu`, `padding`, `data` and `wait` are shares of `seconds`. `pauses` are minutes before it, by phase."""
         for phase, minutes in pauses.items():
-            self.stay(phase if phase in STATES else "starting", minutes)
+            self.stay(phase if phase in STATE_PHASES else "starting", minutes)
         self.stay("training", seconds / 60)
         spent = dict.fromkeys(PHASES, 0) | {phase: 60 * minutes for phase, minutes in pauses.items()}
         spent |= {"data": seconds * data, "backward": seconds * (0.95 - data), "optimizer": seconds * 0.05}

@@ -1,0 +1,32 @@
+"""The phases into which wall time is split, each declared once."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One thing that the training thread can be doing."""
+
+    name: str
+    is_compute: bool = False  # the model is being trained, so it counts towards goodput
+    is_inference: bool = False  # forwards in it train nothing
+    is_state: bool = False  # it is also a value of `training_state`
+    is_loss_of_peak: bool = False  # it has its own share in "where the peak went"
+
+
+TABLE = (
+    Phase("data", is_loss_of_peak=True),
+    Phase("forward", is_compute=True),
+    Phase("backward", is_compute=True),
+    Phase("optimizer", is_compute=True, is_loss_of_peak=True),
+    Phase("eval", is_inference=True, is_state=True, is_loss_of_peak=True),
+    Phase("generate", is_inference=True, is_state=True, is_loss_of_peak=True),
+    Phase("reference", is_inference=True),
+    Phase("checkpoint", is_state=True, is_loss_of_peak=True),
+    Phase("other"),
+)
+PHASES = tuple(phase.name for phase in TABLE)
+COMPUTE_PHASES = tuple(phase.name for phase in TABLE if phase.is_compute)
+INFERENCE_PHASES = tuple(phase.name for phase in TABLE if phase.is_inference)
+STATE_PHASES = tuple(phase.name for phase in TABLE if phase.is_state)
+LOSS_OF_PEAK_PHASES = tuple(phase.name for phase in TABLE if phase.is_loss_of_peak)
