@@ -1,14 +1,21 @@
 /* A stand-in for libnvidia-ml.so.1, so that tests go through the real Python binding.
  *
- * It has an H200 ("GPU-aaaa") and a MIG slice ("MIG-bbbb") that answers almost nothing. While the file
- * $FAKE_NVML_STATE holds "lost" or "hot", the H200 has fallen off the bus or is throttled. */
+ * It has an H200 ("GPU-aaaa"), a MIG slice ("MIG-bbbb") that answers almost nothing, and the CUDA simulator's first
+ * H100. While the file $FAKE_NVML_STATE holds "lost", "hot" or "stuck", the GPUs have fallen off the bus, are
+ * throttled, or block every caller. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { OK = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, LOST = 15 };
 typedef struct { const char *uuid, *name; } Device;
-static Device devices[] = {{"GPU-aaaa", "NVIDIA H200"}, {"MIG-bbbb", "NVIDIA A100-SXM4-80GB MIG 3g.40gb"}};
+static Device devices[] = {
+    {"GPU-aaaa", "NVIDIA H200"},
+    {"MIG-bbbb", "NVIDIA A100-SXM4-80GB MIG 3g.40gb"},
+    {"GPU-c0c0c0c0-c0c0-c0c0-c0c0-c0c0c0c0c0c0", "NVIDIA H100 80GB HBM3"},
+};
+static Device *const slice = devices + 1;
 
 static int state_is(const char *wanted) {
   char state[16] = "";
@@ -22,17 +29,20 @@ static int state_is(const char *wanted) {
 
 #define ANSWER(statement) { \
   if (state_is("lost")) return LOST; \
-  if (device != devices) return NOT_SUPPORTED; \
+  if (device == slice) return NOT_SUPPORTED; \
   statement; return OK; }
 
-int nvmlInitWithFlags(unsigned flags) { return OK; }
+int nvmlInitWithFlags(unsigned flags) {
+  while (state_is("stuck")) usleep(10000);
+  return OK;
+}
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "580.00"); return OK; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 1; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **device) { *device = devices + index; return OK; }
 int nvmlDeviceGetHandleByUUID(const char *uuid, Device **device) {
-  for (*device = devices; *device < devices + 2; ++*device)
+  for (*device = devices; *device < devices + 3; ++*device)
     if (!strcmp((*device)->uuid, uuid)) return OK;
   return NOT_FOUND;
 }
@@ -48,7 +58,7 @@ int nvmlDeviceGetTemperature(Device *device, int sensor, unsigned *celsius) ANSW
 int nvmlDeviceGetCurrentClocksEventReasons(Device *device, unsigned long long *bits)
     ANSWER(*bits = state_is("hot") ? 0x20 : 0x1)
 int nvmlDeviceGetMemoryInfo(Device *device, unsigned long long *bytes) {
-  if (device != devices) return NO_PERMISSION;
+  if (device == slice) return NO_PERMISSION;
   ANSWER(bytes[0] = 4000; bytes[1] = 1000; bytes[2] = 3000)
 }
 
