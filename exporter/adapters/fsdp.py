@@ -1,0 +1,30 @@
+"""PyTorch's fully sharded data parallelism, in both its versions."""
+
+from typing import Any
+
+from exporter.adapters.interface import Adapter, Patch, Role
+
+_GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+
+
+def _compute_dtype(model: Any) -> Any:
+    states = (module._get_fsdp_state() for module in model.modules() if hasattr(type(module), "_get_fsdp_state"))
+    return next(
+        filter(None, (getattr(getattr(state, "_mp_policy", None), "param_dtype", None) for state in states)), None
+    )
+
+
+ADAPTER = Adapter(
+    "FSDP",
+    patches=(
+        Patch(_GROUPS, "FSDPParamGroup.unshard", Role.WAIT),
+        Patch(_GROUPS, "FSDPParamGroup.wait_for_unshard", Role.WAIT),
+        Patch(_GROUPS, "foreach_reduce", Role.WAIT),
+        Patch(_GROUPS, "FSDPParamGroup._wait_for_post_backward", Role.WAIT),
+    ),
+    transparent_wrappers={"FullyShardedDataParallel": "_fsdp_wrapped_module"},
+    sharding_classes=("FSDPModule", "FullyShardedDataParallel"),
+    class_name_prefix="FSDP",
+    compute_dtype=_compute_dtype,
+    hides_gradient=lambda parameter: hasattr(parameter, "_fsdp_flattened"),
+)

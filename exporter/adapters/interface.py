@@ -1,0 +1,90 @@
+"""What an adapter can declare about a library."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Role(Enum):
+    """What a call of a patched function means, where that needs no more than a name."""
+
+    BACKWARD = "runs backward"
+    FETCH = "fetches a batch"
+    WAIT = "waits for other ranks"
+    DISCARDS_LOSSES = "discards the losses of an update that was skipped"
+
+
+@dataclass(frozen=True)
+class InPhase:
+    """The time in the function belongs to this phase."""
+
+    phase: str
+
+
+@dataclass(frozen=True)
+class GivesLoss:
+    """The function is handed a micro-batch's loss. `find` returns it with its weight in the step's, or None."""
+
+    find: Callable[[Args, Kwargs], tuple[Any, float] | None]
+
+
+@dataclass(frozen=True)
+class RunsForward:
+    """The function runs a model's forward where it cannot be seen. `find` returns the model and its batch, or None."""
+
+    find: Callable[[Args, Kwargs], tuple[Any, Args] | None]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """One function to wrap, once `module` is imported. A version that lacks it is left alone."""
+
+    module: str
+    attribute: str  # a name in the module, or "Class.method"
+    role: Role | InPhase | GivesLoss | RunsForward
+
+
+@dataclass(frozen=True)
+class TrainerInfo:
+    """What a trainer says about the model that it trains."""
+
+    model: Any
+    loss_is_cross_entropy: bool  # if the model is a language model
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """All that the agent knows of one library. Classes are given by name, so that nothing need be imported.
+
+    A function answers None or False for an object that is not its library's.
+    """
+
+    library: str
+    patches: Sequence[Patch] = ()
+
+    # Kinds of module.
+    model_classes: Sequence[str] = ()  # whole models with a config, whose own calls are the ones to count
+    wrapper_classes: Sequence[str] = ()  # a call of one runs the model in it once
+    transparent_wrappers: Mapping[str, str] = field(default_factory=dict)  # these always call the named child
+    sharding_classes: Sequence[str] = ()  # they shard weights over ranks, and may keep them on the host
+    class_name_prefix: str = ""  # that the library adds to the name of a model's class
+
+    # Questions about a module.
+    compute_dtype: Callable[[Any], Any] | None = None  # where it is not that of the weights or of autocast
+    is_own_reference: Callable[[Any], bool] | None = None  # it can also act as its own frozen reference model
+    is_training_module: Callable[[Any], bool] | None = None  # it holds the training code, and calls its parts
+    compiles_training_step: Callable[[Any], bool] | None = None  # so only a RunsForward patch sees its forward
+    redirects_call: Callable[[Any], bool] | None = None  # this call of a training module is no forward
+
+    # Questions about a parameter.
+    parameter_shape: Callable[[Any], Sequence[int] | None] | None = None  # where it is stored in another
+    hides_gradient: Callable[[Any], bool] | None = None  # its `grad` is None even after backward
+
+    # Questions about the process.
+    trainer_classes: Sequence[str] = ()  # `describe_trainer` is asked about each instance
+    describe_trainer: Callable[[Any], TrainerInfo] | None = None
+    splits_models: Callable[[], bool] | None = None  # over ranks, in a way that the weights do not show

@@ -1,0 +1,9 @@
+"""Hugging Face PEFT."""
+
+from exporter.adapters.interface import Adapter
+
+ADAPTER = Adapter(
+    "PEFT",
+    wrapper_classes=("PeftModel", "BaseTuner"),
+    is_own_reference=lambda module: hasattr(module, "peft_config"),  # with its adapters turned off
+)

@@ -1,0 +1,25 @@
+"""Hugging Face transformers, and the trainers that are built on its own, as TRL's are."""
+
+from typing import Any
+
+from exporter.adapters.interface import Adapter, InPhase, Patch, TrainerInfo
+
+_CROSS_ENTROPY_TRAINERS = ("Trainer", "Seq2SeqTrainer", "SFTTrainer")
+
+
+def _describe_trainer(trainer: Any) -> TrainerInfo:
+    loss_author = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind) or kind is object)
+    return TrainerInfo(vars(trainer).get("model"), loss_author.__name__ in _CROSS_ENTROPY_TRAINERS)
+
+
+ADAPTER = Adapter(
+    "transformers",
+    patches=(
+        Patch("transformers.modeling_utils", "PreTrainedModel.save_pretrained", InPhase("checkpoint")),
+        Patch("transformers.trainer", "Trainer._save_checkpoint", InPhase("checkpoint")),
+        Patch("transformers.generation.utils", "GenerationMixin.generate", InPhase("generate")),
+    ),
+    model_classes=("PreTrainedModel",),
+    trainer_classes=("Trainer",),
+    describe_trainer=_describe_trainer,
+)
