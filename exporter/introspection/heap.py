@@ -1,0 +1,68 @@
+"""Finding the models of a process, and the objects that describe its run, among all its live objects."""
+
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, compress, starmap, tee
+from typing import Any
+
+from torch import nn
+
+from exporter.introspection import libraries
+from exporter.torch_compat import private_api
+
+
+@dataclass
+class HeapScan:
+    """Objects that say something about the run. They are looked at once, and not kept."""
+
+    roots: list[nn.Module] = field(default_factory=list)  # modules that no other holds
+    meshes: list[Any] = field(default_factory=list)
+    stages: list[Any] = field(default_factory=list)
+    trainers: list[Any] = field(default_factory=list)
+
+
+def _with_subclasses(*classes: type) -> Iterator[type]:
+    seen, waiting = set(), list(classes)
+    while waiting:
+        if id(kind := waiting.pop()) not in seen:
+            seen.add(id(kind))
+            waiting += type.__subclasses__(kind)
+            yield kind
+
+
+def _instances_of(class_ids: set[int]) -> list[Any]:
+    """Other threads must not run while the list of all objects exists: a tuple that one of them is still building
+    cannot be resized with a second reference to it. So no Python code runs from its making to its freeing, and no
+    collection either, which could run a finalizer.
+    """
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        return list(_filter_by_class(chain.from_iterable(starmap(gc.get_objects, [()])), class_ids))
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _filter_by_class(objects: Iterator[Any], class_ids: set[int]) -> Iterator[Any]:
+    # By type(), because isinstance() makes lazy proxies load what they stand for.
+    candidates, tested = tee(objects)
+    return compress(candidates, map(class_ids.__contains__, map(id, map(type, tested))))
+
+
+def scan() -> HeapScan:
+    found = HeapScan()
+    by_name = {"DeviceMesh": found.meshes, private_api.PIPELINE_STAGE_CLASS: found.stages}
+    by_name |= dict.fromkeys(libraries.TRAINER_CLASSES, found.trainers)
+    list_of: dict[int, list[Any]] = {}
+    for base in _with_subclasses(object):
+        if (own := by_name.get(type.__getattribute__(base, "__name__"))) is not None:
+            list_of |= dict.fromkeys(map(id, _with_subclasses(base)), own)
+    list_of |= dict.fromkeys(map(id, _with_subclasses(nn.Module)), found.roots)
+    for thing in _instances_of(set(list_of)):
+        list_of[id(type(thing))].append(thing)
+    built = list(filter(private_api.is_initialised, found.roots))
+    held = {id(child) for module in built for _, child in private_api.children(module)}
+    found.roots = [module for module in built if id(module) not in held]
+    return found
