@@ -1,0 +1,54 @@
+"""Keeping the finer measurements of a step within a share of its time.
+
+The end of a step, its tokens and its FLOPs are always recorded. Three details are recorded in every step while they
+are cheap enough, and otherwise in every 3rd, 9th, 27th... step. Ranks choose the same steps, so a job waits for them
+once and not once for each rank. Powers of three do not fall in time with what loops do every 2, 8 or 10 steps.
+"""
+
+from dataclasses import dataclass
+
+BUDGET_SHARE = 0.01
+ALWAYS_TIMED_STEPS = 16  # at the start, in which the costs are learnt
+# What is measured is the recording of a detail. Collecting it from the device and accounting for it cost more later.
+FULL_COST_FACTOR = 3.0
+
+
+@dataclass(slots=True)
+class Detail:
+    """One kind of finer measurement. Whoever records it checks `on`, and passes the time that took to `charge`."""
+
+    on: bool = True
+    cost_seconds: float = 0.0  # of a step in which it is on
+    _charged_seconds: float = 0.0
+
+    def charge(self, seconds: float) -> None:
+        self._charged_seconds += seconds
+
+    def learn_cost(self) -> None:
+        # It rises slowly, since one measurement may have been interrupted by another thread.
+        measured, self._charged_seconds = FULL_COST_FACTOR * self._charged_seconds, 0.0
+        self.cost_seconds = min(measured, 2 * self.cost_seconds or measured)
+
+
+class Sampler:
+    """Decides which details each step records."""
+
+    def __init__(self) -> None:
+        self.compute = Detail()  # where forward, backward and the update begin and end
+        self.waits = Detail()  # where each wait for other ranks begins and ends
+        self.loss = Detail()
+        self._details = self.compute, self.waits, self.loss
+
+    def plan(self, step: int, last_step_seconds: float) -> None:
+        """For the step with this number, which is about to begin."""
+        budget, total = BUDGET_SHARE * last_step_seconds, 0.0
+        for detail in self._details:
+            if detail.on:
+                detail.learn_cost()
+            total += detail.cost_seconds
+        affordable = step < ALWAYS_TIMED_STEPS or total <= budget
+        allowance = budget / len(self._details)
+        while not affordable and step % 3 == 0:
+            step, allowance = step // 3, allowance * 3
+        for detail in self._details:
+            detail.on = affordable or detail.cost_seconds <= allowance
