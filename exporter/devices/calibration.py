@@ -12,7 +12,7 @@ from typing import Any
 import platformdirs
 
 from exporter.devices.peaks import Peak
-from exporter.runtime.errors import log
+from exporter.runtime.errors import log_warning
 
 FORMAT_VERSION = 1
 CPU_BUDGET_SECONDS = 0.12  # for each of two precisions
@@ -89,7 +89,7 @@ def load(device: str, dtype: str) -> Peak | None:
     except OSError:
         return None
     except (ValueError, KeyError, TypeError, OverflowError) as error:
-        log.warning("mfu-exporter: the stored peak %s is ignored: %r", path, error)
+        log_warning(f"the stored peak {path} is ignored: {error!r}")
         return None
 
 

@@ -1,10 +1,49 @@
 """The boundary that keeps the agent's troubles out of the training run."""
 
+import inspect
 import logging
+import signal
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from types import FrameType
+
+from exporter.runtime.stderr import unwritten_text_dropped
 
 log = logging.getLogger("exporter")
+
+
+def log_warning(message: str) -> None:
+    # Through logging, since `-W error` would turn a Python warning into an exception in training.
+    with unwritten_text_dropped():
+        log.warning("mfu-exporter: %s", message)
+
+
+def _code_of(handler: object) -> object:
+    while isinstance(handler, partial):
+        handler = handler.func
+    function = handler if hasattr(handler, "__code__") else getattr(type(handler), "__call__", None)  # noqa: B004
+    return getattr(function, "__code__", None)
+
+
+def _is_signal_handler(frame: FrameType, interrupted: FrameType) -> bool:
+    """A handler is passed the frame that it interrupts. One that has deleted its arguments is still registered."""
+    arguments = inspect.getargvalues(frame)
+    values = [arguments.locals.get(name) for name in arguments.args]
+    if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
+        values += rest
+    if any(isinstance(number, int) and following is interrupted for number, following in pairwise(values)):
+        return True
+    return any(_code_of(signal.getsignal(number)) is frame.f_code for number in signal.valid_signals())
+
+
+def raise_if_from_signal_handler(error: BaseException) -> None:
+    """Python runs a handler inside whatever code is running, the agent's too. What it raises is the program's."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(_is_signal_handler(frame, interrupted) for interrupted, frame in pairwise(frames)):
+        raise error
 
 
 class ErrorReporter:
@@ -15,12 +54,12 @@ class ErrorReporter:
         self._said: set[str] = set()
 
     def warn(self, topic: str, message: str) -> None:
-        # Through logging, since `-W error` would turn a Python warning into an exception in training.
         if topic not in self._said:
             self._said.add(topic)
-            log.warning("mfu-exporter: %s", message)
+            log_warning(message)
 
     def report(self, component: str, error: BaseException) -> None:
+        raise_if_from_signal_handler(error)
         self.counts[component] = self.counts.get(component, 0) + 1
         if f"error {component}" not in self._said:
             log.debug("mfu-exporter: error in %s", component, exc_info=error)
