@@ -1,0 +1,85 @@
+"""What a sink is given, and what it must do."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from exporter.core.records import IntervalRecord
+from exporter.core.snapshot import Snapshot
+from exporter.runtime.errors import ErrorReporter
+from exporter.runtime.identity import Identity
+from exporter.settings import Settings
+
+LAST_PUSH_SECONDS = 1.2
+MAX_QUEUED_INTERVALS = 8192  # beyond it a sink that is stuck loses the oldest
+
+
+@dataclass(frozen=True)
+class Source:
+    """The running agent, as a sink sees it."""
+
+    settings: Settings
+    errors: ErrorReporter
+    identify: Callable[[], Identity]
+    snapshot: Callable[[], Snapshot]  # any thread may call it
+    subscribe: Callable[[Callable[[IntervalRecord], None]], None]
+    meter_provider: Any = None
+
+
+class Sink(ABC):
+    """One destination of the numbers. It does its work on a thread of its own."""
+
+    component: str  # the label of its errors in `training_agent_errors_total`
+    port: int | None = None  # on which it serves, if it does
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def stop(self, may_linger: bool) -> None:
+        """By now the source's snapshot is the final one. Without `may_linger`, the user is waiting."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """In place of `stop`, in a forked child, which has none of the threads and must hold nothing open."""
+
+
+class PushSink(Sink):
+    """A sink that is handed a snapshot and the finished intervals every `period_seconds`, and once more at the end."""
+
+    def __init__(self, source: Source, period_seconds: float) -> None:
+        self.source, self._period_seconds = source, period_seconds
+        self._intervals: deque[IntervalRecord] = deque(maxlen=MAX_QUEUED_INTERVALS)
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=f"mfu-exporter-{self.component}", daemon=True)
+
+    @abstractmethod
+    def push(self, snapshot: Snapshot, intervals: list[IntervalRecord], is_last: bool) -> None:
+        """`intervals` are those since the push before."""
+
+    def close(self) -> None:
+        """After the last push, or else during it, to cut short one that is taking too long."""
+
+    def start(self) -> None:
+        self.source.subscribe(self._intervals.append)
+        self._thread.start()
+
+    def stop(self, may_linger: bool) -> None:
+        self._stopping.set()
+        self._thread.join(LAST_PUSH_SECONDS)
+        self.close()
+        self._thread.join(LAST_PUSH_SECONDS / 6)
+
+    def abandon(self) -> None:
+        """Its thread is not in the child, so nothing is pushed from there."""
+
+    def _run(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._stopping.wait(self._period_seconds)
+            with self.source.errors.guard(self.component):
+                snapshot = self.source.snapshot()
+                self.push(snapshot, [self._intervals.popleft() for _ in range(len(self._intervals))], is_last)
