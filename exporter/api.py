@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from exporter.handle import Agent
 from exporter.runtime.errors import ErrorReporter
-from exporter.runtime.exit import ExitWatcher, failure_of
+from exporter.runtime.exit import ExitWatcher
 from exporter.runtime.identity import identify
 
 if TYPE_CHECKING:
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 _lock = threading.RLock()
 _agent: "LiveAgent | None" = None
-_ending = ExitWatcher()
+_stopping: "LiveAgent | None" = None  # while `stop()` runs, in case another thread forks
+_exit_watcher = ExitWatcher()
 
 
 def _models_of(model: object) -> list[Any]:
@@ -71,7 +72,7 @@ def start(
             ]
             if differing:
                 errors.warn("again", f"the agent is already running, so {', '.join(differing)} stay as they were")
-            _agent.watch(models)
+            _agent.track(models)
             return _agent
         if not settings.disabled:
             with errors.guard("start"):
@@ -79,20 +80,24 @@ def start(
 
                 _agent = LiveAgent(settings, errors)
                 _agent.begin(models, meter_provider)
-                _ending.watch(stop)
+                _exit_watcher.watch(stop)
                 return _agent
         return Agent(identify(settings.run))
 
 
 def stop() -> None:
     """Remove every hook and thread. `start()` works again afterwards."""
-    global _agent
+    global _agent, _stopping
     with _lock:
-        agent, _agent = _agent, None
-        if agent is not None:
-            _ending.unwatch()
-            error = _ending.cause(agent.snapshot().last_step_timestamp)
-            agent.end(failure_of(error), linger=not isinstance(error, KeyboardInterrupt))
+        if (agent := _agent) is None:
+            return
+        _stopping, _agent = agent, None
+        try:
+            _exit_watcher.unwatch()
+            failure, interrupted = _exit_watcher.cause(agent.snapshot().last_step_timestamp)
+            agent.end(failure, linger=not interrupted)
+        finally:
+            _stopping = None
 
 
 def step(
@@ -126,11 +131,11 @@ def _compiling() -> bool:
 
 
 def _forget_in_child() -> None:
-    global _agent, _lock
-    agent, _agent, _lock = _agent, None, threading.RLock()
+    global _agent, _stopping, _lock
+    agent, _agent, _stopping, _lock = _agent or _stopping, None, None, threading.RLock()
     if agent is not None:
         with agent.errors.guard("fork"):
-            _ending.unwatch()
+            _exit_watcher.unwatch()
             agent.abandon()
 
 

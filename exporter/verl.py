@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
-from exporter.devices.hardware import Device, default_device, describe_device
+from exporter.devices.hardware import Device, as_torch_sees, default_device
 from exporter.flops.conventions import convention_named
 from exporter.flops.cost import CostModel, text_batch
 from exporter.flops.formula import UnknownModelError, checked_lengths, cost_model_of
@@ -36,7 +36,7 @@ def _device_in_use() -> Device:
     # A caller that asks before its first CUDA call still means the GPU, as it does in verl.
     if device.type == "cpu" and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
-    return describe_device(device, _errors)
+    return as_torch_sees(device)
 
 
 class FlopsCounter:

@@ -6,23 +6,26 @@ from collections.abc import Callable
 from typing import Any
 
 from exporter.accounting.totals import RunTotals
-from exporter.core.records import Mark
+from exporter.core.records import IntervalRecord, Mark
 from exporter.flops.conventions import Convention
 from exporter.runtime.errors import ErrorReporter
 
 
 class Accountant:
+    """Owns the queue of marks and the totals. Whichever thread asks for numbers first does the accounting."""
+
     def __init__(self, convention: Convention, errors: ErrorReporter) -> None:
         self.marks: deque[Mark] = deque()
         self._errors = errors
         self._totals = RunTotals(convention, errors.report)
+        self._subscribers: list[Callable[[IntervalRecord], None]] = []
         self._lock = threading.RLock()  # a signal handler may ask for a snapshot in the middle of one
 
-    def follow_steps(self, on_steps: Callable[[list[float]], None]) -> None:
-        """`on_steps` gets the seconds of each step, on whichever thread does the accounting."""
-        self._totals.on_steps = on_steps
+    def subscribe(self, on_interval: Callable[[IntervalRecord], None]) -> None:
+        """`on_interval` may run on the training thread, so it must only queue what it gets."""
+        self._subscribers.append(on_interval)
 
-    def settle(self) -> None:
+    def drain_if_free(self) -> None:
         """Keeps the queue short when nobody reads. It never waits for a reader."""
         if self._lock.acquire(blocking=False):
             try:
@@ -30,7 +33,7 @@ class Accountant:
             finally:
                 self._lock.release()
 
-    def numbers(self, idle_seconds: float, steps_ended: int) -> dict[str, Any]:
+    def read(self, idle_seconds: float, steps_ended: int) -> dict[str, Any]:
         with self._lock:
             self._drain()
             return self._totals.numbers(idle_seconds, max(0, steps_ended - self._totals.steps_taken))
@@ -38,4 +41,6 @@ class Accountant:
     def _drain(self) -> None:
         with self._errors.guard("accounting"):
             take = self.marks.popleft
-            self._totals.add([take() for _ in range(len(self.marks))])
+            for interval in self._totals.add([take() for _ in range(len(self.marks))]):
+                for subscriber in self._subscribers:
+                    subscriber(interval)

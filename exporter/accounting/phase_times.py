@@ -1,106 +1,121 @@
-"""Splitting wall time into phases, and steps into runs that can be accounted for together."""
+"""Splitting wall time into phases, and steps into groups that can be accounted for together."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from exporter.core.phases import COMPUTE_PHASES, PHASES
-from exporter.core.records import LEAN, STEADY, WAIT_BEGINS, WAIT_ENDS, Mark, Step
+from exporter.core.records import WAIT_BEGINS, WAIT_ENDS, Mark, StepKind, StepRecord
 
-SPAN_SECONDS = 1.0
+GROUP_SECONDS = 1.0
+USUAL_STEP_RATIO = 2.0  # beyond this many times the timed step, the time of one that was not timed is a delay
 _GAPS = ("other", "data")
-_PLAIN_WORK = ("forward", "backward", "optimizer", "reference", "checkpoint")
+_CLAIM_GAPS = ("eval", "generate")
 
 
 @dataclass(slots=True)
 class StepGroup:
-    """Consecutive steps that differ only in their batches. Quick steps cost far less to price in bulk."""
+    """Consecutive steps that differ only in their batches. Quick steps cost far less to account for in bulk."""
 
-    steps: list[Step] = field(default_factory=list)
+    steps: list[StepRecord] = field(default_factory=list)
     durations: list[float] = field(default_factory=list)
+    began: float = 0.0
     end: float = 0.0
     phase_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     wait_seconds: float = 0.0
 
-
-def _alike(one: Step, other: Step) -> bool:
-    return (
-        one[4] <= STEADY
-        and other[4] <= STEADY
-        and one[3] is other[3]
-        and one[2] is other[2] is None
-        and len(one[0]) == len(other[0]) == 1
-        and one[0][0][0] is other[0][0][0]
-    )
+    def admits(self, step: StepRecord, end: float) -> bool:
+        last = self.steps[-1]
+        return (
+            step.kind is last.kind is StepKind.STEADY
+            and step.run_info is last.run_info
+            and step.user_counts is last.user_counts is None
+            and len(step.calls) == len(last.calls) == 1
+            and step.calls[0].call_cost is last.calls[0].call_cost
+            and end - self.began <= GROUP_SECONDS
+        )
 
 
 class PhaseTimeSplitter:
+    """Turns marks into the seconds of each step and phase.
+
+    A step whose compute or waits were not timed gets an estimate of them from the latest step in which they were.
+    """
+
     def __init__(self) -> None:
-        self._span = StepGroup()  # its times so far are those of a step that has not ended
+        self._seconds: dict[str, float] = {}  # of the step that has not ended, as are its waits
+        self._wait_seconds = 0.0
         self._phase = "other"
-        self._since: float | None = None
+        self._phase_began: float | None = None
         self._step_began = 0.0
-        self._waiting_since: float | None = None
-        self._last_work = ""
-        self._typical = dict.fromkeys(COMPUTE_PHASES, 0.0)  # seconds in the latest steps that were timed in full
-        self._gaps = dict.fromkeys(_GAPS, 0.0)  # their seconds since `_last_work` began
+        self._wait_began: float | None = None
+        self._last_work = ""  # the latest phase of this step that is no gap
+        self._gaps: dict[str, float] = {}  # their seconds since then
+        self._timed_compute: dict[str, float] = {}  # seconds of the latest timed step, with "other"
+        self._timed_wait_seconds = 0.0
 
-    def spans(self, marks: list[Mark]) -> Iterator[StepGroup]:
-        if marks and self._since is None:
-            self._since = self._step_began = marks[0][0]
-        ends = [(index, step) for index, (_, _, step) in enumerate(marks) if step is not None]
-        begin, began_at = 0, self._step_began
-        for number, (index, step) in enumerate(ends, 1):
-            span, now = self._span, marks[index][0]
-            span.steps.append(step)
-            span.durations.append(now - self._step_began)
-            span.end = self._step_began = now
-            following = ends[number] if number < len(ends) else None
-            if following is None or marks[following[0]][0] - began_at > SPAN_SECONDS or not _alike(step, following[1]):
-                self._advance(marks[begin : index + 1])
-                self._fill_in_lean_steps(span)
-                begin, began_at, self._span = index + 1, now, StepGroup()
-                yield span
-        self._advance(marks[begin:])
-
-    def _fill_in_lean_steps(self, span: StepGroup) -> None:
-        """Their work was marked as "other". They are taken to have split it as the steps around them did."""
-        seconds, lean = span.phase_seconds, [step[4] for step in span.steps].count(LEAN)
-        if timed := len(span.steps) - lean:
-            self._typical = {phase: seconds[phase] / timed for phase in COMPUTE_PHASES}
-        if lean and (typical := sum(self._typical.values())):
-            claimed = min(lean * typical, seconds["other"])
-            seconds["other"] -= claimed
-            for phase, part in self._typical.items():
-                seconds[phase] += claimed * part / typical
-
-    def _advance(self, marks: list[Mark]) -> None:
-        seconds, current, since, last_work = self._span.phase_seconds, self._phase, self._since or 0.0, self._last_work
-        other, data = self._gaps["other"], self._gaps["data"]
+    def groups(self, marks: list[Mark]) -> Iterator[StepGroup]:
+        group = StepGroup()
         for now, phase, step in marks:
-            spent, since = now - since, now
-            seconds[current] += spent
-            if current == "other":
-                other += spent
-            elif current == "data":
-                data += spent
-            if phase in _GAPS:
-                current = phase
-            elif phase in _PLAIN_WORK:
-                current = last_work = phase
-                other = data = 0.0
-            elif phase == WAIT_BEGINS:
-                self._waiting_since = now
-            elif phase == WAIT_ENDS:
-                self._span.wait_seconds += now - (now if self._waiting_since is None else self._waiting_since)
-                self._waiting_since = None
-            else:
-                # Fetching an evaluation batch is evaluation, and so is the time between two of its forwards.
-                for gap, claimed in (("data", data * (phase == "eval")), ("other", other * (phase == last_work))):
-                    seconds[gap] = max(0.0, seconds[gap] - claimed)
-                    seconds[phase] += claimed
-                current = last_work = phase
-                other = data = 0.0
+            self._advance(now, phase)
             if step is not None:
-                other, data, last_work = 0.0, 0.0, ""
-        self._phase, self._last_work, self._gaps = current, last_work, {"other": other, "data": data}
-        self._since = since if marks else self._since
+                if group.steps and not group.admits(step, now):
+                    yield group
+                    group = StepGroup()
+                self._end_step(group, step, now)
+        if group.steps:
+            yield group
+
+    def _advance(self, now: float, phase: str) -> None:
+        if self._phase_began is None:
+            self._phase_began = self._step_began = now
+        seconds, current = self._seconds, self._phase
+        spent, self._phase_began = now - self._phase_began, now
+        seconds[current] = seconds.get(current, 0.0) + spent
+        if current in _GAPS:
+            self._gaps[current] = self._gaps.get(current, 0.0) + spent
+        if phase == WAIT_BEGINS:
+            self._wait_began = now
+        elif phase == WAIT_ENDS:
+            if self._wait_began is not None:
+                self._wait_seconds += now - self._wait_began
+            self._wait_began = None
+        else:
+            self._phase = phase
+            if phase not in _GAPS:
+                if phase in _CLAIM_GAPS:
+                    self._claim_gaps(phase)
+                self._last_work, self._gaps = phase, {}
+
+    def _claim_gaps(self, phase: str) -> None:
+        """Fetching an evaluation batch is evaluation, and so is the time between two of its forwards."""
+        for gap, is_claimed in (("data", phase == "eval"), ("other", phase == self._last_work)):
+            if is_claimed and (claimed := self._gaps.get(gap)):
+                self._seconds[gap] = max(0.0, self._seconds[gap] - claimed)
+                self._seconds[phase] = self._seconds.get(phase, 0.0) + claimed
+
+    def _end_step(self, group: StepGroup, step: StepRecord, now: float) -> None:
+        seconds, duration = self._seconds, now - self._step_began
+        if step.compute_timed:
+            self._timed_compute = {phase: seconds.get(phase, 0.0) for phase in (*COMPUTE_PHASES, "other")}
+        else:
+            self._estimate_compute(seconds)
+        if step.waits_timed:
+            self._timed_wait_seconds = self._wait_seconds
+        if not group.steps:
+            group.began = self._step_began
+        group.steps.append(step)
+        group.durations.append(duration)
+        group.wait_seconds += min(self._timed_wait_seconds, duration)
+        for phase, spent in seconds.items():
+            group.phase_seconds[phase] += spent
+        group.end = self._step_began = now
+        self._seconds, self._wait_seconds, self._last_work, self._gaps = {}, 0.0, "", {}
+
+    def _estimate_compute(self, seconds: dict[str, float]) -> None:
+        if timed := sum(self._timed_compute.values()):
+            unmarked = seconds.get("other", 0.0)
+            scale = min(unmarked / timed, USUAL_STEP_RATIO)
+            for phase in COMPUTE_PHASES:
+                seconds[phase] = seconds.get(phase, 0.0) + (share := scale * self._timed_compute[phase])
+                unmarked -= share
+            seconds["other"] = max(0.0, unmarked)

@@ -11,6 +11,8 @@ MIN_GRACE_SECONDS = 1.0
 
 @dataclass(slots=True)
 class WindowBucket:
+    """The sums of the steps that ended within one second, or of several such buckets."""
+
     end: float = 0.0
     longest: float = 0.0
     steps: int = 0
@@ -27,8 +29,10 @@ _ADDED = ("steps", "seconds", "compute_seconds", "flops", "padding_flops", "reco
 
 
 class Window:
+    """The steps of the last minute, from which the gauges are worked out."""
+
     def __init__(self) -> None:
-        self._seconds: deque[WindowBucket] = deque()  # the steps that ended within one second share an entry
+        self._seconds: deque[WindowBucket] = deque()
 
     def clear(self) -> None:
         self._seconds.clear()

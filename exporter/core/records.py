@@ -1,37 +1,70 @@
-"""What capture hands to accounting: one ordered stream of marks.
+"""What recording hands to accounting: one ordered queue of marks, some of which carry a finished step."""
 
-A mark is `(seconds, phase, step)`. From `seconds` on, time belongs to `phase`; a `step` other than None ends
-there. Whatever is built on every step is a plain tuple, because the training thread pays for it.
-"""
-
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
-from exporter.devices.peaks import Peak
+from exporter.devices.hardware import Hardware
 from exporter.flops.cost import CostModel
 
-# Not phases: they bracket a wait for other ranks, inside whatever phase is running.
-WAIT_BEGINS, WAIT_ENDS = "wait begins", "wait ends"
+
+@dataclass(slots=True)
+class Reading:
+    """Something worked out from tensors' values. It is None until they reach the host, and for good if they cannot."""
+
+    value: Any = None
 
 
-class Pending:
-    """A tensor's values on their way from a device. `value` stays None if they cannot be had without waiting."""
+@dataclass(slots=True)
+class SequenceLengths:
+    """The lengths of the documents in one input."""
 
-    __slots__ = ("value",)
+    real: "array[int]"
+    as_run: "array[int]"  # as the device runs them, padding included
 
-    def __init__(self) -> None:
-        self.value: Any = None
-
-
-@dataclass(frozen=True)
-class EitherWay:
-    """The reading of a mask whose name does not say whether it marks tokens or padding."""
-
-    reading: Any
+    @property
+    def nbytes(self) -> int:
+        return self.real.itemsize * (len(self.real) + len(self.as_run))
 
 
-def value_of(reading: Any) -> Any:
-    return reading.value if type(reading) is Pending else reading
+@dataclass(slots=True)
+class BatchInput:
+    """One input of a forward: its text, its decoder's text, or its images or sound."""
+
+    stream: str
+    rows: int
+    width: int
+    lengths: Reading | None = None  # of SequenceLengths; None where every row is one full document
+    logits_kept: int = 0  # positions of each row that reach the output head; 0 is all
+    is_patches: bool = False  # it is the patches of several images, end to end
+
+
+@dataclass(eq=False)
+class CallCost:
+    """What one kind of forward costs. Its resolver may complete it until the step that first uses it ends."""
+
+    cost: CostModel | None
+    model: int = 0  # tells the models of one step apart
+    has_targets: bool = False  # so a number that it returns beside its predictions is the loss
+    counts_batch: bool = True  # False for a frozen model that only passes gradients through
+
+
+@dataclass(slots=True)
+class ForwardCall:
+    """One forward of a model that trains."""
+
+    call_cost: CallCost
+    inputs: tuple[BatchInput, ...]
+
+
+@dataclass(slots=True)
+class Loss:
+    """The loss of one micro-batch."""
+
+    reading: Reading
+    weight: float | None  # in the step's loss; None takes the mean of the micro-batches
 
 
 @dataclass(frozen=True)
@@ -44,25 +77,13 @@ class ParallelLayout:
     pipelined: bool = False  # its stages wait unequally by design, so waiting says nothing of a slow rank
 
 
-@dataclass(eq=False)
-class CallCost:
-    """What one kind of call costs. Capture may complete it until the step that first uses it ends."""
-
-    cost: CostModel | None
-    model: int = 0  # tells the models of one step apart
-    has_targets: bool = False  # so a number that it returns beside its predictions is the loss
-    counts_batch: bool = True  # False for a frozen model that only passes gradients through
-
-
 @dataclass(frozen=True)
 class RunInfo:
     """What is known of the run when a step ends."""
 
     model: str = ""
     dtype: str = ""
-    device: str = ""
-    devices: int | None = None
-    peak: Peak | None = None
+    hardware: Callable[[], Hardware] = Hardware  # the first call may wait briefly for NVML
     layout: ParallelLayout | None = field(default_factory=ParallelLayout)  # None: it cannot be worked out
     language_model: bool = False
     misses_work: bool = False
@@ -71,24 +92,49 @@ class RunInfo:
 
 @dataclass(frozen=True)
 class UserStepCounts:
-    """The arguments of `exporter.step()`, as readings."""
+    """The arguments of `exporter.step()`. Each is None, a number, a Reading, or a list of those."""
 
     seq_lens: Any
     tokens: Any
     flops: Any
-    price: CallCost | None
+    call_cost: CallCost | None = None
 
 
-# (stream, rows, width, reading of the mask, of position ids, of cumulative lengths or a patch grid, logits kept)
-# In place of a mask's reading there may be a tuple of its rows' sums.
-Input = tuple[str, int, int, Any, Any, Any, int]
-Call = tuple[CallCost, tuple[Input, ...]]
-# (calls, losses as (reading, weight or None for "average them"), given, setup, kind)
-Step = tuple[list[Call], list[tuple[Any, float | None]], UserStepCounts | None, RunInfo, int]
-Mark = tuple[float, str, Step | None]
+class StepKind(Enum):
+    """Where a step is counted."""
 
-# Kinds of step.
-LEAN = -1  # steady, and so short that its forward, backward and update were not timed apart
-STEADY = 0
-WARM_UP = 1  # in the counters, but not in the gauges
-PARTIAL = 2  # not seen whole, so in neither
+    STEADY = auto()  # in the counters and the gauges
+    WARM_UP = auto()  # in the counters only
+    INCOMPLETE = auto()  # in neither, since part of it was not seen
+
+
+@dataclass(slots=True)
+class StepRecord:
+    """One finished step."""
+
+    calls: list[ForwardCall]
+    losses: list[Loss]
+    user_counts: UserStepCounts | None
+    run_info: RunInfo
+    kind: StepKind
+    compute_timed: bool = True  # if not, its forward, backward and update are marked as "other"
+    waits_timed: bool = True  # if not, its waits for other ranks have no marks
+
+
+# (seconds, phase, step). From `seconds` on, time belongs to `phase`; a step other than None ends there.
+# It stays a tuple because a step can have hundreds.
+Mark = tuple[float, str, StepRecord | None]
+# In place of a phase, these bracket a wait for other ranks inside whatever phase is running.
+WAIT_BEGINS, WAIT_ENDS = "wait begins", "wait ends"
+
+
+@dataclass(frozen=True)
+class IntervalRecord:
+    """Finished steps that were accounted for together: one step, or up to a second of quick ones. None is unknown."""
+
+    step_seconds: Sequence[float]  # of each
+    phase_seconds: Mapping[str, float]
+    model_flops: float | None
+    tokens: float | None
+    loss: float | None  # the latest that was read
+    warm_up: bool

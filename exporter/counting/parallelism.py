@@ -1,7 +1,6 @@
 """How the job splits one batch over ranks."""
 
 import math
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,8 @@ from exporter.core.records import ParallelLayout
 from exporter.counting.from_modules import ModuleTreeCounter
 from exporter.counting.resolver import known_architecture
 from exporter.flops.cost import TEXT
-from exporter.introspection import module_info
-from exporter.introspection.discovery import HeapScan
+from exporter.introspection import libraries, module_info
+from exporter.introspection.heap import HeapScan
 
 _TENSOR = ("tp", "tensor", "tensor_parallel", "mp", "model")
 _CONTEXT = ("cp", "context", "context_parallel", "sp")
@@ -46,7 +45,7 @@ def _tensor_degree(models: list[nn.Module]) -> int | None:
     """From the meshes of the weights; None if one has a dimension of unknown purpose."""
     degree = 1
     for model in models:
-        sharded_by_fsdp = any(module_info.has_base_named(module, "FSDPModule") for module in model.modules())
+        sharded_by_fsdp = module_info.is_sharded(model)
         for parameter in model.parameters():
             if not hasattr(parameter, "placements"):
                 continue
@@ -75,11 +74,6 @@ def _looks_tensor_sharded(model: nn.Module) -> bool:
     return known is not None and ModuleTreeCounter(model, (TEXT,), known).narrower_than_config
 
 
-def _framework_splits_models() -> bool:
-    state = sys.modules.get("megatron.core.parallel_state")
-    return state is not None and bool(state.model_parallel_is_initialized())
-
-
 def layout_of(
     models: list[nn.Module], given: Mapping[str, int] | None, world_size: int, seen: HeapScan
 ) -> ParallelLayout | None:
@@ -97,7 +91,7 @@ def layout_of(
     context = max((size for mesh in seen.meshes for name, size in _dimensions(mesh) if name in _CONTEXT), default=1)
     if given is not None:
         return ParallelLayout(given.get("tensor", tensor or 1), given.get("context", context), first_stage, pipelined)
-    if tensor is None or (tensor == 1 and (_framework_splits_models() or any(map(_looks_tensor_sharded, models)))):
+    if tensor is None or (tensor == 1 and (libraries.splits_models() or any(map(_looks_tensor_sharded, models)))):
         return None
     return ParallelLayout(tensor, context, first_stage, pipelined)
 

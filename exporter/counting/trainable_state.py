@@ -13,14 +13,18 @@ CHECK_SECONDS = 0.02  # between looks, in a larger model
 
 
 class TrainableState:
-    """It holds no module, so that a model which the user drops is freed."""
+    """Which of a model's weights are trained, and whether it checkpoints. It keeps no part of the model alive."""
 
-    def __init__(self, whole: nn.Module) -> None:
-        tables = [private_api.parameter_table(module) for module in whole.modules()]
-        self._slots = [(table, name) for table in tables for name, value in table.items() if value is not None]
+    def __init__(self, root: nn.Module) -> None:
+        self._slots = [
+            (weakref.ref(module), name)
+            for module in root.modules()
+            for name, value in private_api.parameter_table(module).items()
+            if value is not None
+        ]
         switchable = [
             module
-            for module in whole.modules()
+            for module in root.modules()
             if hasattr(type(module), "gradient_checkpointing") or "gradient_checkpointing" in vars(module)
         ]
         self._checkpointing = weakref.ref(switchable[-1]) if switchable else None
@@ -38,11 +42,7 @@ class TrainableState:
             if (now := perf_counter()) - self._checked_at < self._check_seconds:
                 return False
             self._checked_at = now
-        try:
-            state = [table[name].requires_grad for table, name in self._slots]
-        except (KeyError, AttributeError):  # sharding or a parametrisation took one away
-            self._slots = [(table, name) for table, name in self._slots if table.get(name) is not None]
-            state = [table[name].requires_grad for table, name in self._slots]
+        state = private_api.needs_gradients(self._slots)
         layer = self._checkpointing() if self._checkpointing else None
         state.append(layer is not None and layer.training and vars(layer).get("gradient_checkpointing") is True)
         if state == self.state:

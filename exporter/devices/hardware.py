@@ -2,9 +2,11 @@
 
 import platform
 import re
+import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +17,17 @@ from exporter.runtime.errors import ErrorReporter
 if TYPE_CHECKING:
     from exporter.devices.nvml import Gpu
 
+NVML_ANSWER_SECONDS = 1.0
+
 
 @dataclass(frozen=True)
 class Device:
+    """One CPU or accelerator."""
+
     kind: str  # torch's device type
     name: str
     sm_count: int | None = None
+    nvidia_uuid: str | None = None
     gpu: "Gpu | None" = None
 
     def peak(self, dtype: str | None = None) -> Peak | None:
@@ -34,8 +41,10 @@ class Device:
 
 @dataclass(frozen=True)
 class Hardware:
-    cards: tuple[Device, ...]
-    peak: Peak | None  # of all the cards together
+    """The devices that one process computes on."""
+
+    cards: tuple[Device, ...] = ()
+    peak: Peak | None = None  # of all the cards together
 
     @property
     def name(self) -> str:
@@ -49,7 +58,7 @@ def _cpu_name() -> str:
     return f"CPU {platform.processor() or platform.machine()}"
 
 
-def describe_device(device: Any, errors: ErrorReporter) -> Device:
+def as_torch_sees(device: Any) -> Device:
     """`device` already holds tensors, so asking about it initialises nothing."""
     import torch
 
@@ -61,21 +70,31 @@ def describe_device(device: Any, errors: ErrorReporter) -> Device:
     properties = backend.get_device_properties(device)
     name = str(properties.name)
     sm_count = getattr(properties, "gpu_eu_count", None) or getattr(properties, "multi_processor_count", None)
-    gpu = None
-    if device.type == "cuda" and not torch.version.hip:
-        try:
-            from exporter.devices.nvml import Gpu
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return Device(device.type, name, sm_count, str(properties.uuid) if is_nvidia else None)
 
-            gpu = Gpu.by_uuid(str(properties.uuid))
-            # Under MIG the UUID can be the parent's, whose name would claim the whole card.
-            name = name if "MIG" in name else gpu.name
-        except Exception as error:
-            errors.warn(
-                "nvml",
-                f"NVML cannot see this GPU ({error}), so training_gpu_* is absent and torch's name for it is used. "
-                "Install the driver's libnvidia-ml, or in a container add 'utility' to NVIDIA_DRIVER_CAPABILITIES.",
-            )
-    return Device(device.type, name, sm_count, gpu)
+
+def _as_nvml_sees(card: Device, errors: ErrorReporter) -> Device:
+    if card.nvidia_uuid is None:
+        return card
+    try:
+        from exporter.devices.nvml import Gpu
+
+        gpu = Gpu.by_uuid(card.nvidia_uuid)
+    except Exception as error:
+        errors.warn(
+            "nvml",
+            f"NVML cannot see this GPU ({error}), so training_gpu_* is absent and torch's name for it is used. "
+            "Install the driver's libnvidia-ml, or in a container add 'utility' to NVIDIA_DRIVER_CAPABILITIES.",
+        )
+        return card
+    # Under MIG the UUID can be the parent's, whose name would claim the whole card.
+    return replace(card, name=card.name if "MIG" in card.name else gpu.name, gpu=gpu)
+
+
+def describe_device(device: Any, errors: ErrorReporter) -> Device:
+    """Not for a training thread, since NVML can block."""
+    return _as_nvml_sees(as_torch_sees(device), errors)
 
 
 def default_device() -> Any:
@@ -89,9 +108,42 @@ def default_device() -> Any:
     return torch.device("cpu")
 
 
-def hardware_of(devices: Sequence[Any], given_peak: float | None, dtype: str | None, errors: ErrorReporter) -> Hardware:
-    """`given_peak` is the user's figure for one device."""
-    cards = tuple(describe_device(device, errors) for device in devices)
+class HardwareLookup:
+    """The hardware of a process, as torch names it unless NVML, which another thread asks, answers in time."""
+
+    def __init__(
+        self, devices: Sequence[Any], given_peak: float | None, dtype: str | None, errors: ErrorReporter
+    ) -> None:
+        """`given_peak` is the user's figure for one device."""
+        self._cards = tuple(as_torch_sees(device) for device in devices)
+        self._given_peak, self._dtype, self._errors = given_peak, dtype, errors
+        self._deadline = time.monotonic() + NVML_ANSWER_SECONDS
+        self._answered = threading.Event()
+        self._hardware: Hardware | None = None
+        if not any(card.nvidia_uuid for card in self._cards):
+            self._answered.set()
+            self.result()  # a CPU is measured now, while training is not using it
+
+    def ask_nvml(self) -> "list[Gpu]":
+        """The GPUs that it can read. This can block for good."""
+        self._cards = tuple(_as_nvml_sees(card, self._errors) for card in self._cards)
+        self._answered.set()
+        return [card.gpu for card in self._cards if card.gpu is not None]
+
+    def is_ready(self) -> bool:
+        return self._answered.is_set() or time.monotonic() >= self._deadline
+
+    def result(self) -> Hardware:
+        """It waits until `is_ready`, and gives the same answer from then on."""
+        if self._hardware is None:
+            self._answered.wait(self._deadline - time.monotonic())
+            self._hardware = _with_peak(self._cards, self._given_peak, self._dtype, self._errors)
+        return self._hardware
+
+
+def _with_peak(
+    cards: tuple[Device, ...], given_peak: float | None, dtype: str | None, errors: ErrorReporter
+) -> Hardware:
     if given_peak is not None:
         return Hardware(cards, Peak(given_peak * len(cards), dtype or "", "user"))
     peaks = []

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from exporter.devices.hardware import HardwareLookup
 from exporter.runtime.errors import ErrorReporter
 
 if TYPE_CHECKING:
@@ -19,9 +20,13 @@ STALE_SECONDS = 30.0
 
 
 class Sensors:
+    """The thread that reads the GPUs and the process, and its latest readings."""
+
     def __init__(self, errors: ErrorReporter) -> None:
         self._errors = errors
         self._gpus: Sequence[Gpu] = ()
+        self._wanted: HardwareLookup | None = None
+        self._looked_up: HardwareLookup | None = None  # the one that `_gpus` came from
         self._process = psutil.Process()
         self._children: list[psutil.Process] = []
         self._searched_at = -math.inf
@@ -40,8 +45,8 @@ class Sensors:
         if self._thread.is_alive():
             self._thread.join(0.5)
 
-    def watch(self, gpus: "Sequence[Gpu]") -> None:
-        self._gpus = gpus
+    def watch(self, hardware: HardwareLookup) -> None:
+        self._wanted = hardware
         self._searched_at = -math.inf  # training has begun, so its loader workers exist
         self._wake.set()
 
@@ -54,6 +59,8 @@ class Sensors:
             gpus: tuple[GpuReading, ...] = ()
             process: dict[str, float] = {}
             with self._errors.guard("nvml"):
+                if (wanted := self._wanted) is not None and wanted is not self._looked_up:
+                    self._looked_up, self._gpus = wanted, wanted.ask_nvml()
                 gpus = tuple(gpu.read() for gpu in self._gpus)
             with self._errors.guard("process"):
                 process = self._read_process()

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from exporter.flops.layers import AttentionShape, delta_rule_macs, state_space_macs
+from exporter.introspection import libraries
 from exporter.torch_compat import private_api
 
 QUERY_NAMES = re.compile(r"(q|query|wq|to_q|w_q)(_[ab])?(_proj|_lin)?")
@@ -36,6 +37,15 @@ def has_base_named(thing: object, *class_names: str) -> bool:
     return any(base.__name__ in class_names for base in type(thing).__mro__)
 
 
+def is_library_model(module: nn.Module) -> bool:
+    """Whether it is a whole model of a library, such as transformers."""
+    return has_base_named(module, *libraries.MODEL_CLASSES)
+
+
+def is_sharded(root: nn.Module) -> bool:
+    return any(has_base_named(module, *libraries.SHARDING_CLASSES) for module in root.modules())
+
+
 def config_of(module: nn.Module) -> Any:
     config = getattr(module, "config", None)
     return config if isinstance(getattr(config, "model_type", None), str) else None
@@ -46,7 +56,7 @@ def is_embedding(module: nn.Module) -> bool:
 
 
 def is_convolution(module: nn.Module) -> bool:
-    return has_base_named(module, "_ConvNd")
+    return has_base_named(module, private_api.CONVOLUTION_CLASS)
 
 
 def is_shard(module: nn.Module) -> bool:
@@ -87,8 +97,7 @@ def projection_shape(module: nn.Module) -> tuple[int, int] | None:
 
 
 def logical_shape(parameter: Any) -> tuple[int, ...]:
-    quantised = getattr(getattr(parameter, "quant_state", None), "shape", None)
-    return tuple(getattr(parameter, "ds_shape", None) or quantised or parameter.shape)
+    return tuple(libraries.parameter_shape(parameter) or parameter.shape)
 
 
 def is_trained(module: nn.Module) -> bool:
@@ -247,7 +256,7 @@ def output_head(root: nn.Module) -> nn.Module | None:
 def predicts_next_token(root: nn.Module) -> bool:
     """The default for attention layers that do not say whether they are causal."""
     for module in root.modules():
-        if (config := config_of(module)) is not None and has_base_named(module, "PreTrainedModel"):
+        if (config := config_of(module)) is not None and is_library_model(module):
             if getattr(config, "is_encoder_decoder", False):
                 return False
             return bool(getattr(config, "is_decoder", False) or re.search("CausalLM|LMHead", type(module).__name__))

@@ -1,15 +1,12 @@
 """The recorder that the installed wrappers report to.
 
-They reach it through this module, so that one which outlives `stop()` does nothing, and so that a class which is
-pickled by value, as cloudpickle does, does not take the agent along.
+They reach it through this module, so that a wrapper which outlives `stop()` does nothing and keeps nothing alive.
 """
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-if TYPE_CHECKING:
-    from exporter.recording.forward import ForwardRecorder
-    from exporter.recording.recorder import Recorder
-
-recorder: "Recorder | None" = None
-calls: "ForwardRecorder | None" = None
-compiled_update: Any = None  # an optimizer that has updated inside a graph, until the next hook sees it
+# A Recorder, or None. It has no type here because the recorder's own parts import this module.
+recorder: Any = None
+# A weak reference to an optimizer that has updated inside a compiled graph, until the next hook sees it.
+compiled_update: Callable[[], Any] | None = None

@@ -1,203 +1,158 @@
-"""Recording the calls of watched models. Nothing that is raised behind `enter_model` or `leave_model` gets out."""
+"""Recording the forwards of tracked models."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import partial
 from threading import get_ident
+from time import perf_counter
 from typing import Any
 
+import numpy as np
 from torch import Tensor, is_grad_enabled, nn
 
+from exporter.adapters.interface import Args, Kwargs
 from exporter.core.phases import INFERENCE_PHASES
-from exporter.core.records import Call, CallCost, Input
+from exporter.core.records import BatchInput, CallCost, ForwardCall, Loss
 from exporter.counting.resolver import CostResolver, PendingTrace, drop_unused_head
-from exporter.introspection.batch_inputs import (
-    has_targets,
-    loss_in,
-    named_arguments,
-    other_sizes,
-    read_batch,
-    read_plain_text,
-)
-from exporter.recording import active
+from exporter.introspection import batch_inputs, libraries
 from exporter.recording.model_registry import ModelRegistry, TrackedModule
+from exporter.recording.open_step import OpenStep
 from exporter.recording.phase_tracker import PhaseTracker
-from exporter.recording.step_boundary import Steps
+from exporter.recording.sampling import Detail
 from exporter.runtime.errors import ErrorReporter
 from exporter.torch_compat import private_api
-from exporter.torch_compat.private_api import dynamo_skip_recursive, graph_task_id
-
-MAX_CALLS = 100_000  # in one step
-MAX_UNCONFIRMED = 256
-MAX_REMEMBERED_WIDTHS = 4096
-COMPILED_STEP = object()
-Tracing = tuple[CostResolver, PendingTrace, TrackedModule]
-# (the phase to return to, the call if it trains, whether it surely does, the weight of its loss, its trace)
-Visit = tuple[str, Call | None, bool, float | None, Tracing | None]
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def _any_gradient(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return any(isinstance(value, Tensor) and value.requires_grad for value in (*args, *kwargs.values()))
+@dataclass(slots=True)
+class ForwardToken:
+    """One call of a tracked module, from before it is entered until it is left."""
+
+    module: nn.Module
+    args: Args
+    kwargs: Kwargs
+    compiled: bool  # so it must not be traced
+    previous_phase: str | None = None  # None unless it is being recorded
+    call: ForwardCall | None = None  # None unless it may train
+    in_eval_mode: bool = False
+    trace: PendingTrace | None = None
+
+
+def _any_gradient(token: ForwardToken) -> bool:
+    return any(isinstance(value, Tensor) and value.requires_grad for value in (*token.args, *token.kwargs.values()))
+
+
+def _mean(loss: Any) -> float:
+    return loss if type(loss) is float else float(np.mean(loss))  # nn.DataParallel gives one for each device
 
 
 class ForwardRecorder:
+    """Sorts each outermost call of a tracked module into training or not, and adds it to the open step."""
+
     def __init__(
-        self,
-        models: ModelRegistry,
-        phases: PhaseTracker,
-        steps: Steps,
-        errors: ErrorReporter,
-        see_compiled_update: Callable[[], None],
+        self, models: ModelRegistry, phases: PhaseTracker, step: OpenStep, loss: Detail, errors: ErrorReporter
     ) -> None:
-        self.models, self.phases, self.steps, self._errors = models, phases, steps, errors
-        self._see_compiled_update = see_compiled_update
-        self.watches = models.watches
-        self.inside = False  # a watched call, so the calls within it are not recorded
+        self.in_forward = False  # so the calls within it are not recorded
+        self._models, self._phases, self._step, self._loss, self._errors = models, phases, step, loss, errors
 
-    @dynamo_skip_recursive
-    def enter_model(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], compiling: object
-    ) -> Visit | None:
-        try:
-            watch, phases, steps = self.watches[id(module)], self.phases, self.steps
-            if active.compiled_update is not None:
-                self._see_compiled_update()
-            timeline = phases.timeline
-            if graph_task_id() != -1 or (timeline.asynchronous and timeline.capturing()):
-                return None  # a recomputation, or a graph capture
-            if watch.lightning and "forward" in vars(module) and compiling is not COMPILED_STEP:
-                return None  # Lightning's way of running training_step under DDP
-            training = module.training
-            if not training and private_api.is_being_traced():
-                return None
-            if (
-                not is_grad_enabled()
-                or phases.named in INFERENCE_PHASES
-                or not (watch.owned or _any_gradient(args, kwargs))
-            ):
-                return self._enter_unlearning(watch, module, kwargs)
-            pricer = watch.pricer or self._first_call(watch)
-            if pricer.freezing.changed():
-                pricer.follow_freezing()
-            call: Call
-            text = None if args or pricer.signature.encoder_decoder else read_plain_text(kwargs, phases.timeline)
-            if text is not None and (price := pricer.plain_prices.get(text[2])) is not None:
-                call, tracing = (price, (text,)), None
-            elif priced := self._price(watch, pricer, text, (args, kwargs), bool(compiling)):
-                call, tracing = priced
-            else:
-                return self._enter_unlearning(watch, module, kwargs)
+    def enter(self, token: ForwardToken) -> None:
+        module, phases, step = token.module, self._phases, self._step
+        tracked = self._models.tracked[id(module)]
+        if private_api.graph_task_id() != -1 or phases.timeline.capturing() or private_api.is_being_traced():
+            return  # a recomputation, or a forward that only builds a graph
+        if (
+            is_grad_enabled()
+            and phases.enclosing not in INFERENCE_PHASES
+            and (tracked.is_trained or _any_gradient(token))
+        ):
+            resolver = tracked.resolver or self._models.build_resolver(tracked, module)
+            token.call = self._call_of(token, tracked, resolver)
+        if token.call is None:
+            if get_ident() != phases.thread:
+                return
+            may_be_reference = (
+                not tracked.is_trained or self._models.run.under_trainer or libraries.is_own_reference(module)
+            )
+            training = module.training or not tracked.is_trained
+            token.previous_phase = phases.enter_no_grad_forward(training, token.kwargs, may_be_reference)
+        else:
+            if module.training:
+                tracked.note_training_mode()
+                if step.eval_mode_calls:
+                    step.drop_eval_mode_calls(token.call.call_cost.model)
+            token.in_eval_mode = not module.training and tracked.was_in_training_mode
+            # Of several in evaluation mode with no backward between them, the later ones are surely an evaluation.
+            phase = "eval" if token.in_eval_mode and step.eval_mode_calls else "forward"
+            token.previous_phase = phases.enter_training_forward(phase)
+        self.in_forward = True
+        if token.trace is not None:
+            token.trace.tracer.begin()
 
-            phase, confirmed = "forward", True
-            if training:
-                watch.was_training = True
-                if steps.unconfirmed:
-                    steps.unconfirmed = [other for other in steps.unconfirmed if other[0].model != call[0].model]
-            elif watch.was_training:
-                phase, confirmed, phases.lean = "eval" if steps.unconfirmed else "forward", False, False
-            if phases.named is None:
-                phases.state = phases.resting_state if phase == "forward" else phase
-            # A loss that was divided by the whole step's tokens is summed over the micro-batches, not averaged.
-            visit = phases.current, call, confirmed, 1.0 if "num_items_in_batch" in kwargs else None, tracing
-            phases.thread, phases.last_unlearning = get_ident(), ""
-            if not phases.lean:
-                phases.switch(phase)
-            if tracing:
-                self._begin(tracing[1])
-            self.inside = True
-            return visit
-        except Exception as error:
-            self._errors.report("capture", error)
-            self.steps.spoil()
-            return None
-
-    def _enter_unlearning(self, watch: TrackedModule, module: nn.Module, kwargs: dict[str, Any]) -> Visit | None:
-        phases = self.phases
-        if get_ident() != phases.thread:
-            return None
-        may_be_reference = not watch.owned or self.models.under_trainer or hasattr(module, "peft_config")
-        phase = phases.of_unlearning_forward(module.training or not watch.owned, kwargs, may_be_reference)
-        previous, self.inside = phases.switch(phase), True
-        return previous, None, False, None, None
-
-    def _first_call(self, watch: TrackedModule) -> CostResolver:
-        self.models.describe_once()
-        self.phases.time_with(self.models.device)
-        first = all(other.pricer is None or other.whole() is watch.whole() for other in list(self.watches.values()))
-        return watch.build_pricer(self.models.tensor_parallel, first)
-
-    def _price(
-        self, watch: TrackedModule, pricer: CostResolver, text: Input | None, given: Arguments, compiling: bool
-    ) -> tuple[Call, Tracing | None] | None:
+    def _call_of(self, token: ForwardToken, tracked: TrackedModule, resolver: CostResolver) -> ForwardCall | None:
         """None if nothing in the call needs a gradient after all."""
-        if private_api.is_being_traced():
-            return None
+        resolver.follow_trainable_state()
+        text, read = None, self._phases.timeline.read
+        if not token.args and not resolver.spec.encoder_decoder and not private_api.in_function_transform():
+            text = batch_inputs.read_plain_text(token.kwargs, read)
+            if text is not None and (call_cost := resolver.plain_text_costs.get(text.width)) is not None:
+                return ForwardCall(call_cost, (text,))
         if private_api.is_vectorised():
             self._errors.warn("vmap", "vmap hides the batch, so MFU is absent. Give it with exporter.step().")
-            return (CallCost(None), ()), None
-        arguments = named_arguments(pricer.signature.names, *given)
-        inputs, needs_gradient = (
-            ((text,), False) if text else read_batch(pricer.signature, arguments, self.phases.timeline.read)
-        )
-        if not (pricer.trains or needs_gradient):
+            return ForwardCall(CallCost(None), ())
+        arguments = batch_inputs.named_arguments(resolver.spec.names, token.args, token.kwargs)
+        inputs, needs_gradient = ((text,), False) if text else batch_inputs.read_batch(resolver.spec, arguments, read)
+        if not (resolver.trains or needs_gradient):
             return None
-        others = () if text else other_sizes(inputs, arguments)
-        if (price := pricer.known_price(inputs, needs_gradient, others)) is not None:
-            if text and len(pricer.plain_prices) < MAX_REMEMBERED_WIDTHS:
-                pricer.plain_prices[text[2]] = price
-            return (price, inputs), None
-        whole = watch.model()
-        if watch.owned:
-            self.models.describe_model(whole)
-        price, watching = pricer.new_price(whole, inputs, needs_gradient, others, None if compiling else arguments)
-        price.has_targets = has_targets(arguments)
-        if watching is None and watch.module() is not whole:
-            self.steps.checks.append(lambda: drop_unused_head(price, watch.model()))
-        return (price, inputs), (pricer, watching, watch) if watching else None
+        others = () if text else batch_inputs.other_sizes(inputs, arguments)
+        if (call_cost := resolver.known_cost(inputs, needs_gradient, others, is_plain_text=text is not None)) is None:
+            root = token.module if (model := tracked.root()) is None else model
+            if tracked.is_trained:
+                self._models.run.update_model(root)
+            call_cost, token.trace = resolver.new_cost(root, inputs, needs_gradient, others, arguments, token.compiled)
+            if token.trace is None and token.module is not root:
+                self._step.after_backward(partial(drop_unused_head, call_cost, tracked.root))
+        return ForwardCall(call_cost, inputs)
 
-    def _begin(self, watching: PendingTrace) -> None:
+    def leave(self, token: ForwardToken, output: Any, returned: bool) -> None:
+        """It may be called twice for one token, if the first call is interrupted."""
+        if token.trace is not None:
+            token.trace.tracer.end()
+        if (previous_phase := token.previous_phase) is None:
+            return
+        self.in_forward, token.previous_phase = False, None
+        call, step = token.call, self._step
         try:
-            watching.trace.begin()
-        except Exception as error:
-            watching.trace.error = error
-            watching.trace.end()
-
-    @dynamo_skip_recursive
-    def leave_model(self, visit: Visit, output: Any, returned: bool) -> None:
-        self.inside = False
-        try:
-            previous, call, confirmed, loss_weight, tracing = visit
-            steps = self.steps
-            if tracing:
-                tracing[1].trace.end()
-                steps.traces.append((*tracing, returned))
-                call = call and (call[0], self._inputs_after_trace(tracing[0], tracing[1], call[1]))
+            if call is not None and token.trace is not None:
+                call.inputs = self._inputs_after_trace(token, token.trace, call.inputs, returned)
             if call is None or not returned:
-                self.phases.switch(previous)
-                steps.settle()
                 return
-            phases, models = self.phases, self.models
-            if not confirmed:
-                steps.unconfirmed = [*steps.unconfirmed[-MAX_UNCONFIRMED:], call]
-            else:
-                steps.calls.append(call)
-                if len(steps.calls) > MAX_CALLS:
-                    steps.overflow()
-                if not steps.skips_loss and (loss := loss_in(output, call[0].has_targets)) is not None:
-                    if models.loss_is_cross_entropy and not models.setup.language_model:
-                        models.setup = replace(models.setup, language_model=True)
-                    if not steps.trainer_gives_loss:
-                        steps.model_losses.append((phases.timeline.read(loss), loss_weight))
-            if not phases.lean:
-                phases.switch(previous)
-        except Exception as error:
-            self._errors.report("capture", error)
-            self.steps.spoil()
+            if token.in_eval_mode:
+                step.add_eval_mode_call(call)
+                return
+            step.add_call(call, self._phases.timeline.bytes_read)
+            if self._loss.on and (loss := batch_inputs.loss_in(output, call.call_cost.has_targets)) is not None:
+                self._models.run.note_model_loss()
+                if not step.trainer_gives_loss:
+                    # A loss that was divided by the whole step's tokens is summed over the micro-batches.
+                    step.add_model_loss(self._read_loss(loss, 1.0 if "num_items_in_batch" in token.kwargs else None))
+        finally:
+            self._phases.switch(previous_phase)
 
     def _inputs_after_trace(
-        self, pricer: CostResolver, watching: PendingTrace, inputs: tuple[Input, ...]
-    ) -> tuple[Input, ...]:
-        arguments, watching.arguments = watching.arguments, {}
-        if pricer.swaps_dimensions(watching):
-            return read_batch(pricer.signature, arguments, self.phases.timeline.read)[0]
-        return inputs
+        self, token: ForwardToken, trace: PendingTrace, inputs: tuple[BatchInput, ...], returned: bool
+    ) -> tuple[BatchInput, ...]:
+        resolver = trace.resolver
+        self._step.after_backward(partial(resolver.finish_trace, trace, returned))
+        if not resolver.swaps_dimensions(trace):
+            return inputs
+        arguments = batch_inputs.named_arguments(resolver.spec.names, token.args, token.kwargs)
+        return batch_inputs.read_batch(resolver.spec, arguments, self._phases.timeline.read)[0]
+
+    def on_trainer_loss(self, loss: object, weight: float) -> None:
+        """The loss that a trainer passes to backward, before any loss scaling."""
+        if self._loss.on and self._step.calls and type(loss) is Tensor and loss.numel() == 1:
+            self._step.add_trainer_loss(self._read_loss(loss, weight))
+
+    def _read_loss(self, loss: Tensor, weight: float | None) -> Loss:
+        began = perf_counter()
+        reading = self._phases.timeline.read(_mean, loss)
+        self._loss.charge(perf_counter() - began)
+        return Loss(reading, weight)

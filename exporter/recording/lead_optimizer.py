@@ -2,45 +2,55 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-# A second optimizer takes over after this many updates in which the first did not update:
-PATIENCE_WHILE_SHARING = 32  # ... if the first one's model still runs, as a GAN's generator does
-PATIENCE_ALONE = 2  # ... if it does not
+# Another optimizer takes over after this many updates in which the lead did not update:
+TAKEOVER_AFTER_SHARED = 32  # ... if the lead's model still runs, as a GAN's generator does
+TAKEOVER_AFTER_ALONE = 2  # ... if it does not
 
 
-def _none() -> None:
-    return None
+@dataclass(frozen=True)
+class _Known:
+    """An optimizer that has updated before."""
+
+    optimizer: weakref.ref[Any]
+    parameters: frozenset[int]  # their ids
 
 
 class LeadOptimizer:
-    def __init__(self) -> None:
-        self.first: Callable[[], Any] = _none
-        self.misses = 0
-        self._known: dict[int, tuple[weakref.ref[Any], frozenset[int]]] = {}
+    """Of the optimizers of a process, the one whose updates end steps. It keeps none of them alive."""
 
-    def is_new(self, optimizer: Any) -> bool:
-        """True once for each optimizer. The first to update while there is no living first one becomes it."""
-        if self.first() is None:
-            self.first = weakref.ref(optimizer)
+    def __init__(self) -> None:
+        self.current: Callable[[], Any] = lambda: None
+        self._updates_since_lead = 0
+        self._known: dict[int, _Known] = {}
+
+    def meet(self, optimizer: Any) -> bool:
+        """True once for each optimizer. The first to update while there is no living lead becomes it."""
+        if self.current() is None:
+            self.current = weakref.ref(optimizer)
         known = self._known.get(id(optimizer))
-        if known is not None and known[0]() is optimizer:
+        if known is not None and known.optimizer() is optimizer:
             return False
-        self._known = {key: other for key, other in self._known.items() if other[0]() is not None}
+        self._known = {key: other for key, other in self._known.items() if other.optimizer() is not None}
         parameters = frozenset(id(tensor) for group in optimizer.param_groups for tensor in group["params"])
-        self._known[id(optimizer)] = weakref.ref(optimizer), parameters
+        self._known[id(optimizer)] = _Known(weakref.ref(optimizer), parameters)
         return True
 
     def trains_any(self, optimizer: Any, models: list[frozenset[int]]) -> bool:
         """`models` are the ids of each one's parameters."""
-        return not all(map(self._known[id(optimizer)][1].isdisjoint, models))
+        return not all(map(self._known[id(optimizer)].parameters.isdisjoint, models))
 
-    def takes_over(self, optimizer: Any, called: list[frozenset[int]]) -> bool:
+    def hands_over_to(self, optimizer: Any, called: list[frozenset[int]]) -> bool:
         """For another optimizer's update that follows fresh forwards of the `called` models."""
-        first = self.first()
-        self.misses += 1
-        patience = PATIENCE_WHILE_SHARING if self.trains_any(first, called) else PATIENCE_ALONE
-        if self.misses < patience and not self.trains_any(first, [self._known[id(optimizer)][1]]):
+        lead = self.current()
+        self._updates_since_lead += 1
+        limit = TAKEOVER_AFTER_SHARED if self.trains_any(lead, called) else TAKEOVER_AFTER_ALONE
+        if self._updates_since_lead < limit and not self.trains_any(lead, [self._known[id(optimizer)].parameters]):
             return False
-        self.first = weakref.ref(optimizer)
+        self.current = weakref.ref(optimizer)
         return True
+
+    def step_ended(self) -> None:
+        self._updates_since_lead = 0

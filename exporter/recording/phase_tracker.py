@@ -1,6 +1,7 @@
 """What the training thread is doing now."""
 
 from collections import deque
+from dataclasses import dataclass
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -8,110 +9,170 @@ from typing import Any
 import torch
 
 from exporter.core.phases import COMPUTE_PHASES, STATE_PHASES
-from exporter.core.records import WAIT_BEGINS, WAIT_ENDS, Mark
-from exporter.recording.timeline import DeviceTimeline, EventBackend, HostTimeline
+from exporter.core.records import WAIT_BEGINS, WAIT_ENDS, Mark, StepRecord
+from exporter.recording.sampling import Sampler
+from exporter.recording.timeline import DeviceTimeline, HostTimeline
 from exporter.torch_compat import private_api
+
+SLOW_FETCH_SECONDS = 0.0002  # where compute is not timed, a quicker fetch is not either
+
+
+@dataclass(slots=True)
+class PhaseToken:
+    """The phase and state to go back to."""
+
+    phase: str
+    state: str
 
 
 class PhaseTracker:
-    __slots__ = [
-        "_device",
-        "_marks",
-        "_waits",
-        "current",
-        "fetched",
-        "last_unlearning",
-        "lean",
-        "named",
-        "put",
-        "resting_state",
-        "state",
-        "thread",
-        "timeline",
-    ]
+    """The one writer of the current phase and state, and of the marks that record them on the timeline."""
 
-    def __init__(self, marks: deque[Mark]) -> None:
-        self._marks = marks
-        self._device: torch.device | None = None
+    def __init__(self, marks: deque[Mark], sampler: Sampler) -> None:
         self.timeline = HostTimeline(marks)
-        self.put = self.timeline.put
-        self.thread = get_ident()
+        self.thread = get_ident()  # the one that trains
         self.current = "other"
-        self.named: str | None = None  # the outermost phase that claims what happens inside it
-        self.state = self.resting_state = "starting"
-        self.last_unlearning = ""  # the phase of the latest forward, if it was not a training one
-        self.fetched = False  # since the latest forward
-        self.lean = False  # this step's forward, backward and update go unmarked
-        self._waits = 0
+        self.enclosing: str | None = None  # the outermost phase that claims all that happens inside it
+        self.state = self._default_state = "starting"
+        self._marks, self._compute, self._waits = marks, sampler.compute, sampler.waits
+        self._device: torch.device | None = None
+        self._marked, self._marked_at = "other", 0.0  # the phase of the latest mark, and its time
+        self._last_no_grad_phase = ""  # of the latest forward, if it did not train
+        self._fetched = False  # since the latest forward
+        self._fetch_was_slow = False
+        self._wait_depth = 0
+        self._wait_is_marked = False
 
-    def time_with(self, device: torch.device | None) -> None:
-        if device is not None and device != self._device:
-            self._device = device
-            self.timeline.poll()
-            self.use(
-                DeviceTimeline(self._marks, EventBackend(device))
-                if EventBackend.supports(device)
-                else HostTimeline(self._marks)
-            )
+    def time_with(self, device: torch.device) -> None:
+        if device != self._device:
+            self._device, earlier = device, self.timeline
+            earlier.poll()
+            earlier.close()
+            if device.type in DeviceTimeline.DEVICE_TYPES:
+                self.timeline = DeviceTimeline(self._marks, device, earlier.bytes_read)
+            else:
+                self.timeline = HostTimeline(self._marks, earlier.bytes_read)
 
-    def use(self, timeline: HostTimeline) -> None:
-        self.timeline, self.put = timeline, timeline.put
+    def claim_thread(self) -> None:
+        self.thread = get_ident()
 
-    def mark(self, phase: str) -> None:
-        self.put((perf_counter(), phase, None))
+    def _mark(self, phase: str, step: StepRecord | None = None) -> float:
+        self._marked, self._marked_at = phase, (now := perf_counter())
+        self.timeline.put((now, phase, step))
+        return now
 
     def switch(self, phase: str) -> str:
         """Returns the phase to switch back to."""
         previous, self.current = self.current, phase
-        self.put((perf_counter(), phase, None))
+        if self._compute.on:
+            began = self._mark(phase)
+            if phase in COMPUTE_PHASES or previous in COMPUTE_PHASES:
+                self._compute.charge(perf_counter() - began)
+        elif (shown := "other" if phase in COMPUTE_PHASES else phase) != self._marked:
+            self._mark(shown)
         return previous
 
-    def enter_named(self, phase: str) -> tuple[str, str] | None:
-        """Returns what `leave_named` needs, or None where the time already has a name."""
-        if self.named is not None or self.current in ("forward", "backward") or get_ident() != self.thread:
+    def enter_training_forward(self, phase: str) -> str:
+        """`phase` is "eval" for one that may turn out to train nothing. Returns the phase to switch back to."""
+        self.thread, self._last_no_grad_phase = get_ident(), ""
+        if self.enclosing is None:
+            self.state = self._default_state if phase == "forward" else phase
+        return self.switch(phase)
+
+    def enter_no_grad_forward(self, training: bool, kwargs: dict[str, Any], may_be_reference: bool) -> str:
+        """The state that it sets lasts until training resumes. Returns the phase to switch back to."""
+        if self.enclosing is not None:
+            return self.switch(self.enclosing)
+        if kwargs.get("past_key_values") is not None or kwargs.get("cache") is not None:
+            phase = "generate"
+        elif training and may_be_reference and not (self._fetched and self._last_no_grad_phase):
+            phase = "reference"  # unless batch after batch goes by without training
+        else:
+            phase = "eval"
+        if phase in STATE_PHASES:
+            self.state = phase
+        self._last_no_grad_phase, self._fetched = phase, False
+        return self.switch(phase)
+
+    def enter_named(self, phase: str) -> PhaseToken | None:
+        """For a phase that the user or an adapter names. None where the time already has a name."""
+        if self.enclosing is not None or self.current in ("forward", "backward") or get_ident() != self.thread:
             return None
-        token = self.switch(phase), self.state
+        token = PhaseToken(self.switch(phase), self.state)
         if phase not in COMPUTE_PHASES:
-            self.named = phase
+            self.enclosing = phase
         if phase in STATE_PHASES:
             self.state = phase
         return token
 
-    def leave_named(self, token: tuple[str, str]) -> None:
-        if self.named in STATE_PHASES:
-            self.state = self.resting_state if token[1] == "starting" else token[1]
-        self.named = None
-        self.switch(token[0])
+    def leave_named(self, token: PhaseToken) -> None:
+        if self.enclosing in STATE_PHASES:
+            self.state = self._default_state if token.state == "starting" else token.state
+        self.enclosing = None
+        self.switch(token.phase)
 
-    def of_unlearning_forward(self, training: bool, kwargs: dict[str, Any], may_be_reference: bool) -> str:
-        """The phase of a forward that needs no gradient. It sets the state, which lasts until training resumes."""
-        if self.named is not None:
-            return self.named
-        if kwargs.get("past_key_values") is not None or kwargs.get("cache") is not None:
-            phase = "generate"
-        elif training and may_be_reference and not (self.fetched and self.last_unlearning):
-            phase = "reference"  # unless batch after batch goes by without training
-        else:
-            phase = "eval"
-        if phase != "reference":
-            self.state = phase
-        self.last_unlearning, self.fetched = phase, False
-        return phase
+    def enter_fetch(self) -> float | None:
+        """Returns when it began, or None where the time already has a name."""
+        if self.current != "other" or self.enclosing is not None or get_ident() != self.thread:
+            return None
+        self.current = self.enclosing = "data"
+        self._fetched = True
+        if not (self._compute.on or self._fetch_was_slow):
+            return perf_counter()
+        began = self._mark("data")
+        if self._compute.on:
+            self._compute.charge(2 * (perf_counter() - began))  # the mark at its end costs the same
+        return perf_counter()
+
+    def leave_fetch(self, began: float) -> bool:
+        """Returns whether the fetch was marked."""
+        self.current, self.enclosing = "other", None
+        self._fetch_was_slow = perf_counter() - began > SLOW_FETCH_SECONDS
+        if self._marked != "data":
+            if not (self._fetch_was_slow and self.timeline.idle()):  # a device that is still busy lost no time
+                return False
+            self.timeline.put_late((max(began, self._marked_at), "data", None))
+        self._mark("other")
+        return True
 
     @property
     def waiting(self) -> bool:
-        return self._waits > 0
+        return self._wait_depth > 0
 
     def begin_wait(self) -> bool:
+        """For other ranks. Returns whether the wait is the training thread's, so that `end_wait` must follow."""
         # On a device, backward runs on autograd's thread while the training thread waits for it.
         if get_ident() != self.thread and private_api.graph_task_id() == -1:
             return False
-        self._waits += 1
-        if self._waits == 1:
-            self.mark(WAIT_BEGINS)
+        self._wait_depth += 1
+        if self._wait_depth == 1 and self._waits.on:
+            self._wait_is_marked = True
+            self._mark_wait(WAIT_BEGINS)
         return True
 
     def end_wait(self) -> None:
-        self._waits -= 1
-        if self._waits == 0:
-            self.mark(WAIT_ENDS)
+        self._wait_depth = max(0, self._wait_depth - 1)
+        if self._wait_is_marked and not self._wait_depth:
+            self._wait_is_marked = False
+            self._mark_wait(WAIT_ENDS)
+
+    def _mark_wait(self, edge: str) -> None:
+        self._marked_at = began = perf_counter()
+        self.timeline.put((began, edge, None))
+        self._waits.charge(perf_counter() - began)
+
+    def end_step(self, step: StepRecord) -> float:
+        """Returns when it ended, on the host's clock."""
+        if (self.current != "other" or self._wait_depth) and private_api.graph_task_id() == -1:
+            self._leave_what_was_interrupted()
+        self._default_state = "training"
+        if self.enclosing is None:
+            self.state = "training"
+        return self._mark("other" if self.current == "optimizer" else self.current, step)
+
+    def _leave_what_was_interrupted(self) -> None:
+        """A signal handler's exception can land between entering a phase and the code that would leave it."""
+        if self.current in (*COMPUTE_PHASES, "data"):
+            self.current, self.enclosing = "other", None
+        while self._wait_depth:
+            self.end_wait()

@@ -1,131 +1,176 @@
-"""The training thread's way into the agent. Nothing that is raised behind these methods gets out of them."""
+"""The training thread's way into the agent."""
 
-import sys
 from collections.abc import Callable
 from threading import get_ident
-from time import perf_counter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from exporter.accounting.accountant import Accountant
+from exporter.adapters.interface import Args, GivesLoss, Kwargs, RunsForward
 from exporter.core.phases import INFERENCE_PHASES
-from exporter.core.records import UserStepCounts
-from exporter.devices.hardware import Hardware
+from exporter.core.records import Reading, StepRecord, UserStepCounts
+from exporter.devices.hardware import HardwareLookup
+from exporter.introspection import libraries
 from exporter.recording import active
-from exporter.recording.forward import COMPILED_STEP, Arguments, ForwardRecorder, Visit
+from exporter.recording.forward import ForwardRecorder, ForwardToken
 from exporter.recording.model_registry import ModelRegistry
-from exporter.recording.phase_tracker import PhaseTracker
-from exporter.recording.step_boundary import SETTLE_MARKS, Steps
-from exporter.recording.wrappers import Hooks
+from exporter.recording.open_step import CALL_BYTES, OpenStep
+from exporter.recording.phase_tracker import PhaseToken, PhaseTracker
+from exporter.recording.run_info import RunInfoBuilder
+from exporter.recording.sampling import Sampler
+from exporter.recording.step_boundary import Mode, StepBoundary
 from exporter.runtime.errors import ErrorReporter
 from exporter.settings import Settings
 from exporter.torch_compat import private_api
 from exporter.torch_compat.private_api import dynamo_skip_recursive
 
+# When nobody reads the numbers, the training thread accounts for the queue itself once it holds this much.
+MAX_QUEUED_MARKS = 512
+MAX_QUEUED_BYTES = 2 * 2**20
+_LISTED_NUMBER_BYTES = 32
+
 
 class Recorder:
+    """Takes the events that the wrappers see, and passes each to the part that owns its state.
+
+    It is also the error boundary: no error of the agent's own gets out of its methods. Those that run on every step
+    use a plain `try`, which is free.
+    """
+
     def __init__(
         self,
         accountant: Accountant,
         settings: Settings,
         errors: ErrorReporter,
         world_size: Callable[[], int],
-        on_hardware: Callable[[Hardware], None],
+        wrap_class: Callable[[type], None],
+        on_hardware: Callable[[HardwareLookup], None],
     ) -> None:
-        self._errors, self._marks = errors, accountant.marks
-        self._hooks = Hooks(self._on_collection)
-        self.phases = PhaseTracker(accountant.marks)
-        self.models = ModelRegistry(settings, errors, world_size, self._hooks.wrap_class, on_hardware)
-        self.steps = Steps(accountant, self.models, self.phases, errors)
-        self.calls = ForwardRecorder(self.models, self.phases, self.steps, errors, self._see_compiled_update)
-        self.gc_seconds = self._gc_began = self._last_fetch_ended = 0.0
+        self._accountant, self._errors = accountant, errors
+        self._sampler = Sampler()
+        self._step = OpenStep(self._sampler, errors)
+        self.phases = PhaseTracker(accountant.marks, self._sampler)
+        self._run = RunInfoBuilder(settings, errors, world_size, self.phases.time_with, on_hardware)
+        self.models = ModelRegistry(self._run, settings, errors, wrap_class)
+        self.forward = ForwardRecorder(self.models, self.phases, self._step, self._sampler.loss, errors)
+        self.boundary = StepBoundary(self._step, self.models, errors, self._on_step_end)
+        self.last_step_ended_at: float | None = None  # on the host's monotonic clock
         self._in_backward_tail = False
-
-    def install(self) -> None:
-        active.recorder, active.calls = self, self.calls
-        self._hooks.install()
-
-    def remove(self) -> None:
-        if active.recorder is self:
-            active.recorder = active.calls = active.compiled_update = None
-        self._hooks.remove()
-        self.models.watches.clear()
+        self._record_bytes = 0  # of all the steps so far, their readings apart
+        self._bytes_at_last_drain = 0
 
     def flush(self) -> None:
+        """Hands on what the device has finished, if this is the thread that may ask it."""
         if get_ident() == self.phases.thread:
             self.phases.timeline.poll()
 
-    def _see_compiled_update(self) -> None:
-        optimizer, active.compiled_update = active.compiled_update, None
-        self.leave_update(optimizer)
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            self.phases.timeline.close()
+            self.models.clear()
+
+    def _on_step_end(self, step: StepRecord) -> None:
+        began, now = self.last_step_ended_at, self.phases.end_step(step)
+        self.last_step_ended_at = now
+        self._sampler.plan(self.boundary.steps_ended, 0.0 if began is None else now - began)
+        self._record_bytes += CALL_BYTES * len(step.calls)
+        self._keep_queue_short()
+
+    def _keep_queue_short(self) -> None:
+        timeline = self.phases.timeline
+        timeline.poll()
+        all_bytes = self._record_bytes + timeline.bytes_read
+        full = (
+            len(self._accountant.marks) > MAX_QUEUED_MARKS or all_bytes - self._bytes_at_last_drain > MAX_QUEUED_BYTES
+        )
+        if full and not self._run.awaits_hardware:
+            self._bytes_at_last_drain = all_bytes
+            self._accountant.drain_if_free()
+
+    # Forward
 
     @dynamo_skip_recursive
-    def enter_training_step(self, arguments: Arguments) -> Visit | None:
-        """torch.compile of a LightningModule compiles its training_step, which so stands in for the forward."""
-        with self._errors.guard("capture"):
-            (strategy, *given), _ = arguments
-            module = strategy.lightning_module
-            if (
-                private_api.compiles_training_step(module)
-                and id(module) in self.models.watches
-                and not self.calls.inside
+    def new_forward(self, module: nn.Module, args: Args, kwargs: Kwargs, compiling: object) -> ForwardToken:
+        return ForwardToken(module, args, kwargs, bool(compiling))
+
+    @dynamo_skip_recursive
+    def enter_forward(self, token: ForwardToken, is_own_call: bool = True) -> None:
+        try:
+            if active.compiled_update is not None:
+                self._see_compiled_update()
+            tracked = self.models.tracked[id(token.module)]
+            if not (is_own_call and tracked.is_training_module and libraries.redirects_call(token.module)):
+                self.forward.enter(token)
+        except Exception as error:
+            self._step.mark_incomplete()
+            self._errors.report("capture", error)
+
+    @dynamo_skip_recursive
+    def leave_forward(self, token: ForwardToken, output: Any, returned: bool) -> None:
+        try:
+            recorded = token.previous_phase is not None
+            self.forward.leave(token, output, returned)
+            if recorded and (
+                token.call is None or token.in_eval_mode or len(self._accountant.marks) > MAX_QUEUED_MARKS
             ):
-                return self.calls.enter_model(module, tuple(given[:1]), {}, COMPILED_STEP)
+                self._keep_queue_short()
+        except Exception as error:
+            self._step.mark_incomplete()
+            self._errors.report("capture", error)
+
+    @dynamo_skip_recursive
+    def forward_run_by(self, role: RunsForward, args: Args, kwargs: Kwargs) -> ForwardToken | None:
+        with self._errors.guard("capture"):
+            found = role.find(args, kwargs)
+            if found is not None and id(found[0]) in self.models.tracked and not self.forward.in_forward:
+                return ForwardToken(found[0], found[1], {}, compiled=True)
         return None
 
-    @dynamo_skip_recursive
-    def leave_training_step(self, visit: Visit) -> None:
-        self.calls.leave_model(visit, None, sys.exc_info()[1] is None)
+    # Loss
 
     @dynamo_skip_recursive
-    def see_trainer_loss(self, arguments: Arguments) -> None:
-        """From Accelerate's or Lightning's `backward(loss)`, before any loss scaling."""
-        with self._errors.guard("capture"):
-            (owner, *given), kwargs = arguments
-            loss = given[0] if given else kwargs.get("loss", kwargs.get("closure_loss"))
-            automatic = getattr(getattr(owner, "lightning_module", None), "automatic_optimization", True)
-            if type(loss) is Tensor and loss.numel() == 1 and automatic and self.steps.calls:
-                divisor = getattr(owner, "gradient_accumulation_steps", 1) if kwargs.get("scale_wrt_gas", True) else 1
-                self.steps.trainer_gives_loss = True
-                self.steps.trainer_losses.append((self.phases.timeline.read(loss.detach().reshape(())), 1 / divisor))
+    def on_trainer_loss(self, role: GivesLoss, args: Args, kwargs: Kwargs) -> None:
+        try:
+            if (found := role.find(args, kwargs)) is not None:
+                self.forward.on_trainer_loss(*found)
+        except Exception as error:
+            self._errors.report("capture", error)
 
     @dynamo_skip_recursive
-    def forget_losses(self, arguments: Arguments) -> None:
+    def discard_losses(self) -> None:
         """Those of an update that the gradient scaler skipped must not be added to the next one's."""
-        if not self.steps.in_block:
-            self.steps.model_losses, self.steps.trainer_losses = [], []
+        if self.boundary.mode is not Mode.BY_USER_BLOCK:
+            self._step.discard_losses()
+
+    # Backward
 
     @dynamo_skip_recursive
     def enter_backward(self, roots: Any) -> str | None:
+        """Returns the phase to go back to, or None if this backward is part of something else."""
         try:
-            phases, steps = self.phases, self.steps
-            if (
-                self.calls.inside
-                or phases.current == "backward"
-                or get_ident() != phases.thread
-                or phases.named in INFERENCE_PHASES
-            ):
+            phases = self.phases
+            nested = self.forward.in_forward or phases.current == "backward" or phases.enclosing in INFERENCE_PHASES
+            if nested or get_ident() != phases.thread:
                 return None
             if active.compiled_update is not None:
                 self._see_compiled_update()
-                if steps.ended == 1:
-                    steps.spoil()  # this step's forward ran before the model was found
-            steps.ran_backward = True
-            if steps.unconfirmed:
-                steps.calls, steps.unconfirmed = steps.calls + steps.unconfirmed, []
-            if self.models.world_size > 1 and roots and isinstance(root := roots[0], Tensor):
-                private_api.at_end_of_backward_compute(root, self._enter_backward_tail)
+                if self.boundary.steps_ended == 1:
+                    self._step.mark_incomplete()  # its forward ran before the model was found
+            self._step.note_backward()
+            if self._run.distributed and roots and isinstance(root := roots[0], Tensor):
+                private_api.at_end_of_backward_compute(root, _enter_backward_tail)
             return phases.switch("backward")
         except Exception as error:
             self._errors.report("capture", error)
             return None
 
-    @dynamo_skip_recursive
-    def _enter_backward_tail(self) -> None:
-        with self._errors.guard("capture"):
-            if self.phases.current == "backward" and not self._in_backward_tail:
-                self._in_backward_tail = self.phases.begin_wait()
+    def enter_backward_tail(self) -> None:
+        """What is left of backward once its graph has run is the wait for other ranks' gradients."""
+        if self.phases.current == "backward" and not self._in_backward_tail:
+            self._in_backward_tail = self.enter_wait()
 
     @dynamo_skip_recursive
     def leave_backward(self, previous: str) -> None:
@@ -136,6 +181,8 @@ class Recorder:
             self.phases.switch(previous)
         except Exception as error:
             self._errors.report("capture", error)
+
+    # Update
 
     @dynamo_skip_recursive
     def enter_update(self) -> None:
@@ -148,120 +195,118 @@ class Recorder:
     @dynamo_skip_recursive
     def leave_update(self, optimizer: Any) -> None:
         try:
-            phases, steps = self.phases, self.steps
-            plain = phases.lean and steps.calls and not steps.in_block and not self.calls.inside
-            if plain and optimizer is steps.optimizers.first():
-                steps.end_lean()
+            phases, boundary = self.phases, self.boundary
+            if self.forward.in_forward:
                 return
-            if self.calls.inside or (phases.timeline.asynchronous and phases.timeline.capturing()):
-                return
+            if not phases.timeline.capturing():
+                if phases.current == "optimizer" and not boundary.is_lead(optimizer):
+                    phases.switch("other")  # before any search for its models
+                boundary.on_update(optimizer)
             if phases.current == "optimizer":
-                phases.current = "other"
-            ended = steps.ended
-            steps.updated(optimizer)
-            if steps.ended == ended and not phases.lean:
-                phases.mark(phases.current)
-            if len(sys.modules) != self._hooks.imported or ended < 2:
-                self._hooks.refresh(self.models.world_size > 1)
+                phases.switch("other")
         except Exception as error:
             self._errors.report("capture", error)
 
-    @dynamo_skip_recursive
-    def see_fetch(self, began: float) -> None:
-        with self._errors.guard("capture"):
-            phases = self.phases
-            if phases.current == "other" and phases.named is None and get_ident() == phases.thread:
-                phases.put((max(began, self._last_fetch_ended), "data", None))
-                phases.mark("other")
-                self.steps.settle()
-                phases.fetched, self._last_fetch_ended = True, perf_counter()  # a loader may draw on another
+    def _see_compiled_update(self) -> None:
+        reference, active.compiled_update = active.compiled_update, None
+        if reference is not None and (optimizer := reference()) is not None:
+            self.leave_update(optimizer)
+
+    # Fetches, named phases and waits
 
     @dynamo_skip_recursive
-    def enter_fetch(self) -> bool | None:
+    def enter_fetch(self) -> float | None:
         try:
-            phases = self.phases
-            if phases.current != "other" or phases.named is not None or get_ident() != phases.thread:
-                return None
-            phases.put((perf_counter(), "data", None))
-            phases.current, phases.named, phases.fetched = "data", "data", True
-            return True
+            return self.phases.enter_fetch()
         except Exception as error:
             self._errors.report("capture", error)
             return None
 
     @dynamo_skip_recursive
-    def leave_fetch(self) -> None:
+    def leave_fetch(self, began: float) -> None:
         try:
-            phases = self.phases
-            phases.current, phases.named = "other", None
-            phases.put((perf_counter(), "other", None))
-            if phases.timeline.asynchronous or len(self._marks) > SETTLE_MARKS:
-                self.steps.settle()
+            if self.phases.leave_fetch(began):
+                self._keep_queue_short()
         except Exception as error:
             self._errors.report("capture", error)
 
     @dynamo_skip_recursive
-    def enter_phase(self, phase: str) -> tuple[str, str] | None:
-        try:
+    def enter_phase(self, phase: str) -> PhaseToken | None:
+        with self._errors.guard("capture"):
             return self.phases.enter_named(phase)
-        except Exception as error:
-            self._errors.report("capture", error)
-            return None
+        return None
 
     @dynamo_skip_recursive
-    def leave_phase(self, token: tuple[str, str]) -> None:
-        try:
+    def leave_phase(self, token: PhaseToken) -> None:
+        with self._errors.guard("capture"):
             self.phases.leave_named(token)
-            self.steps.settle()
+            self._keep_queue_short()
+
+    @dynamo_skip_recursive
+    def enter_wait(self) -> bool:
+        try:
+            return self._run.distributed and self.phases.begin_wait()
+        except Exception as error:
+            self._errors.report("capture", error)
+            return False
+
+    @dynamo_skip_recursive
+    def leave_wait(self) -> None:
+        try:
+            self.phases.end_wait()
+            if self.phases.current == "other":  # a loop of nothing but collectives has no other event
+                self._keep_queue_short()
         except Exception as error:
             self._errors.report("capture", error)
 
-    @dynamo_skip_recursive
-    def enter_wait(self, arguments: Arguments) -> bool | None:
-        with self._errors.guard("capture"):
-            return self.phases.begin_wait() or None
-        return None
+    # The user's own marks
+
+    def track(self, model: nn.Module) -> None:
+        with self._errors.guard("discovery"):
+            self.models.add(model, None)
 
     @dynamo_skip_recursive
-    def leave_wait(self, token: bool) -> None:
+    def enter_block(self, seq_lens: Any, tokens: Any, flops: Any) -> tuple[bool, UserStepCounts | None]:
+        """Returns whether a block began, and its counts."""
         with self._errors.guard("capture"):
-            self.phases.end_wait()
-
-    @dynamo_skip_recursive
-    def enter_block(self, seq_lens: Any, tokens: Any, flops: Any) -> tuple[UserStepCounts | None] | None:
-        with self._errors.guard("capture"):
-            if self.steps.in_block:
+            if self.boundary.mode is Mode.BY_USER_BLOCK:
                 self._errors.warn("nested step", "exporter.step() inside another is ignored")
-                return None
-            self.phases.thread = get_ident()
-            readings = [self._read_argument(value) for value in (seq_lens, tokens, flops)]
-            self.steps.begin_block()
-            return (
-                UserStepCounts(readings[0], readings[1], readings[2], None)
-                if any(r is not None for r in readings)
-                else None,
-            )
-        return None
+            elif not private_api.is_being_traced():
+                self.phases.claim_thread()
+                given = seq_lens is not None or tokens is not None or flops is not None
+                counts = UserStepCounts(*map(self._read_count, (seq_lens, tokens, flops))) if given else None
+                self.phases.switch(self.phases.current)  # the first step's time begins here
+                self.boundary.begin_block()
+                return True, counts
+        return False, None
 
-    def _read_argument(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            if not value.is_cpu:
-                self.models.describe_once()
-                self.phases.time_with(self.models.device)
-            return self.phases.timeline.read(value)
-        return [self._read_argument(item) for item in value] if isinstance(value, list) else value
+    def _read_count(self, value: Any) -> Any:
+        if isinstance(value, list):
+            self._record_bytes += _LISTED_NUMBER_BYTES * len(value)
+            return [self._read_count(item) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        if not value.is_cpu:
+            self.models.describe_once()
+        reading: Reading = self.phases.timeline.read(_own_copy, value)
+        return reading
 
     @dynamo_skip_recursive
-    def leave_block(self, token: tuple[UserStepCounts | None], completed: bool) -> None:
+    def leave_block(self, counts: UserStepCounts | None, completed: bool) -> None:
         with self._errors.guard("capture"):
-            self.steps.in_block = False
             if completed:
-                self.steps.end_block(token[0])
-                self._hooks.refresh(self.models.world_size > 1)
+                self.boundary.end_block(counts)
+            else:
+                self.boundary.abort_block()
 
-    @dynamo_skip_recursive
-    def _on_collection(self, when: str, details: Any) -> None:
-        if when == "start":
-            self._gc_began = perf_counter()
-        elif self._gc_began:
-            self.gc_seconds += perf_counter() - self._gc_began
+
+def _own_copy(values: Any) -> Any:
+    """An array may lie in pinned memory, which only the timeline may keep."""
+    return values.copy() if hasattr(values, "copy") else values
+
+
+@dynamo_skip_recursive
+def _enter_backward_tail() -> None:
+    # Not a method: autograd's graph holds it, and must not keep a stopped recorder alive.
+    if active.recorder is not None:
+        active.recorder.enter_backward_tail()

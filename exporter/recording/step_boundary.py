@@ -1,25 +1,19 @@
-"""Gathering a step's calls and losses, and deciding when it ends."""
+"""Deciding when a step has ended."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from time import perf_counter
+from enum import Enum, auto
 from typing import Any
 
-from exporter.accounting.accountant import Accountant
-from exporter.core.records import LEAN, PARTIAL, STEADY, WARM_UP, Call, UserStepCounts
-from exporter.counting.resolver import UNKNOWN_MODEL, CostResolver, PendingTrace
+from exporter.core.records import StepRecord, UserStepCounts
+from exporter.counting.resolver import UNKNOWN_MODEL
 from exporter.flops.cost import TEXT, ZERO_COST
 from exporter.recording.lead_optimizer import LeadOptimizer
-from exporter.recording.model_registry import ModelRegistry, TrackedModule
-from exporter.recording.phase_tracker import PhaseTracker
+from exporter.recording.model_registry import ModelRegistry
+from exporter.recording.open_step import OpenStep
 from exporter.runtime.errors import ErrorReporter
 from exporter.torch_compat import private_api
 
-SETTLE_MARKS = 512
-# Timing the phases of a very short step costs a noticeable part of it, so only some such steps are timed in full.
-SHORT_STEP_SECONDS = 0.02
-TIMED_EVERY = 16
-TINY_STEP_SECONDS = 0.002  # below this, the model's loss too is read only in the steps that are timed in full
 CHECKED_STEP = 2  # by which every model has had its turn
 COMPILING_STEPS = 10  # a step among the first few is also warm-up if it compiled
 NOTHING_SEEN = {
@@ -31,163 +25,141 @@ NOTHING_SEEN = {
 }
 
 
-class Steps:
+class Mode(Enum):
+    """What will end the open step."""
+
+    DISCOVERING = auto()
+    BY_OPTIMIZER = auto()
+    BY_USER_BLOCK = auto()
+    BY_USER_MARK = auto()
+
+
+class StepBoundary:
+    """The state machine that ends steps. A block is `with exporter.step()`, and the lead is one of the optimizers.
+
+    | Mode          | Event                                        | Ends the step | Next mode     |
+    |---------------|----------------------------------------------|---------------|---------------|
+    | DISCOVERING   | An optimizer updates, and becomes the lead   | yes           | BY_OPTIMIZER  |
+    | BY_OPTIMIZER  | The lead updates after a forward or backward | yes           |               |
+    | BY_OPTIMIZER  | The lead updates again, with no work between | no (1)        |               |
+    | BY_OPTIMIZER  | Another optimizer updates                    | if it takes over as the lead  |
+    | any other     | A block begins                               | no            | BY_USER_BLOCK |
+    | BY_USER_BLOCK | An optimizer updates                         | no            |               |
+    | BY_USER_BLOCK | The block ends, with a forward or update     | yes           | BY_OPTIMIZER  |
+    | BY_USER_BLOCK | The block ends, with neither (2)             | yes           | BY_USER_MARK  |
+    | BY_USER_BLOCK | The block raises                             | no            | as before it  |
+    | BY_USER_MARK  | The lead updates                             | no            | BY_OPTIMIZER  |
+
+    (1) Unless no step has had any visible work, in which case updates are all that there is to go by.
+    (2) The user is only marking the boundary, so the update that belongs to that step must not end a second one.
+
+    In every mode, an optimizer's first update starts a search for its models. A step in which they are found has
+    missed their forwards, and is incomplete.
+    """
+
     def __init__(
-        self, accountant: Accountant, models: ModelRegistry, phases: PhaseTracker, errors: ErrorReporter
+        self, step: OpenStep, models: ModelRegistry, errors: ErrorReporter, on_end: Callable[[StepRecord], None]
     ) -> None:
-        self._accountant, self._models, self._phases, self._errors = accountant, models, phases, errors
-        self.optimizers = LeadOptimizer()
-        self.calls: list[Call] = []
-        # Made in evaluation mode with gradients on: training only if backward follows.
-        self.unconfirmed: list[Call] = []
-        self.model_losses: list[tuple[Any, float | None]] = []
-        self.trainer_losses: list[tuple[Any, float | None]] = []
-        self.trainer_gives_loss = self.skips_loss = False
-        self.traces: list[tuple[CostResolver, PendingTrace, TrackedModule, bool]] = []
-        self.checks: list[Callable[[], None]] = []  # of prices, for when this step's backward has run
-        self.ran_backward = False
-        self.ended = 0
-        self.ended_at: float | None = None
-        self.in_block = False  # of exporter.step()
+        self.mode = self._mode_before_block = Mode.DISCOVERING
+        self.steps_ended = 0
+        self._step, self._models, self._errors, self._on_end = step, models, errors, on_end
+        self._lead = LeadOptimizer()
+        self._work_was_seen = False  # in any step so far
+        self._searched_again = False  # since a forward was last seen
+        self._block_saw_update = False
         self._calls_before_block = 0
-        self._kind = WARM_UP
-        self._counts_work = False  # steps so far had forwards or a block, so an update with neither is no step
-        self._block_was_used = self._block_only_marks = self._looked_again = False
         self._compilations = private_api.compilations()[0]
 
-    def overflow(self) -> None:
-        self.calls, self.model_losses, self.trainer_losses, self._kind = [], [], [], PARTIAL
-        self._errors.warn("no step", "forwards go by with no optimizer update; mark steps with exporter.step()")
+    def is_lead(self, optimizer: Any) -> bool:
+        return optimizer is self._lead.current()
 
-    def spoil(self) -> None:
-        """Some of this step's work was missed, so none of it is counted."""
-        self._kind = PARTIAL
+    def on_update(self, optimizer: Any) -> None:
+        step, lead = self._step, self._lead
+        if optimizer is lead.current():
+            if not step.calls:
+                step.confirm_eval_mode_calls()
+            if step.calls and self.mode is Mode.BY_OPTIMIZER:
+                self._end()
+                return
+        is_new = lead.meet(optimizer)
+        is_lead = optimizer is lead.current()
+        if is_new or (is_lead and self._lost_sight()):
+            self._searched_again = not is_new
+            self._search(optimizer, whole_heap=is_lead)
 
-    def updated(self, optimizer: Any) -> None:
-        optimizers = self.optimizers
-        if not self.calls and self.unconfirmed and optimizer is optimizers.first():
-            self.calls, self.unconfirmed = self.unconfirmed, []
-        plain = self.calls and self.ended and not self.in_block and not self._block_only_marks
-        if plain and optimizer is optimizers.first():
-            self.end()
-            return
-        self._phases.lean &= optimizer is not optimizers.first()
-        is_new = optimizers.is_new(optimizer)
-        is_first = optimizer is optimizers.first()
-        lost_sight = is_first and self.ran_backward and not self.calls and self._counts_work and not self._looked_again
-        if is_new or (lost_sight and not self.in_block):
-            self._looked_again = not is_new
-            self._discover(optimizer, look_again=is_first)
-        if self.in_block:
-            self._block_was_used = True
-        elif self._block_only_marks:
-            self._block_only_marks = not is_first
-        elif is_first and (self.calls or self.ran_backward or not self._counts_work):
-            if not self.calls and not self.ended:
-                self._kind = PARTIAL
-            elif not self.calls and self._kind != PARTIAL:
+        if self.mode is Mode.BY_USER_BLOCK:
+            self._block_saw_update = True
+        elif self.mode is Mode.BY_USER_MARK:
+            self.mode = Mode.BY_OPTIMIZER if is_lead else self.mode
+        elif is_lead and (step.calls or step.ran_backward or not self._work_was_seen):
+            if not step.calls and self.mode is Mode.DISCOVERING:
+                step.mark_incomplete()
+            elif not step.calls and not step.incomplete:
                 self._warn_nothing_seen()
-            self.end()
-        elif self.calls and optimizers.takes_over(optimizer, self._models.parameters_called(self.calls)):
-            self.end()
-
-    def _warn_nothing_seen(self) -> None:
-        reason = self._models.setup.no_calls_reason
-        self._errors.warn(reason, NOTHING_SEEN[reason])
-
-    def _discover(self, optimizer: Any, look_again: bool) -> None:
-        self._phases.mark("other")
-        with self._errors.guard("discovery"):
-            found = self._models.find(optimizer, look_again)
-            if found and not self.optimizers.trains_any(optimizer, self._models.parameters_called(self.calls)):
-                self._kind = PARTIAL
-        self._phases.time_with(self._models.device)
+            self._end()
+        elif step.calls and lead.hands_over_to(optimizer, self._models.parameters_called(step.calls)):
+            self._end()
 
     def begin_block(self) -> None:
-        self.in_block, self._block_was_used = True, False
-        self._calls_before_block = len(self.calls)
-        self._phases.mark(self._phases.current)
+        self._mode_before_block, self.mode = self.mode, Mode.BY_USER_BLOCK
+        self._block_saw_update, self._calls_before_block = False, len(self._step.calls)
 
-    def end_block(self, given: UserStepCounts | None) -> None:
-        """A block with nothing in it marks the step before it, whose update must then not end another."""
-        self._block_only_marks = not self._block_was_used and len(self.calls) == self._calls_before_block
+    def abort_block(self) -> None:
+        self.mode = self._mode_before_block
+
+    def end_block(self, counts: UserStepCounts | None) -> None:
+        only_marks = not self._block_saw_update and len(self._step.calls) == self._calls_before_block
+        self.mode, self._work_was_seen = Mode.BY_OPTIMIZER, True
         self._models.describe_once()
-        self._phases.time_with(self._models.device)
-        if given is not None:
-            of_text = (
-                price for price, inputs in self.calls if inputs and inputs[0][0] == TEXT and price.cost is not ZERO_COST
-            )
-            price = next(of_text, self.calls[0][0] if self.calls else None)
-            given = replace(given, price=price or (self._models.static_price() if given.flops is None else None))
-            if given.flops is None and given.price is None:
-                self._warn_nothing_seen()
-            if self._kind == PARTIAL:
-                self._kind = STEADY if self.ended else WARM_UP
-        self._counts_work = True
-        self.end(given)
+        self._end(counts and self._with_cost(counts))
+        if only_marks:
+            self.mode = Mode.BY_USER_MARK
 
-    def end(self, given: UserStepCounts | None = None) -> None:
-        calls, kind, phases, ended = self.calls, self._kind, self._phases, self.ended
-        if self.traces or self.checks or ended < COMPILING_STEPS:
-            kind = self._conclude_early_work(kind)
-        if kind == STEADY and phases.lean:
-            kind = LEAN
+    def _with_cost(self, counts: UserStepCounts) -> UserStepCounts:
+        calls = self._step.calls
+        of_text = (c for c in calls if c.inputs and c.inputs[0].stream == TEXT and c.call_cost.cost is not ZERO_COST)
         if calls:
-            self._counts_work, self._looked_again = True, False
-        step = calls, self.trainer_losses or self.model_losses, given, self._models.setup, kind
-        self.calls, self.model_losses = [], []
-        if self.trainer_losses or self.unconfirmed:
-            self.trainer_losses, self.unconfirmed = [], []
-        self.ran_backward, self._kind, self.optimizers.misses = False, STEADY, 0
-        self.skips_loss, phases.resting_state = False, "training"
-        if phases.named is None:
-            phases.state = "training"
-        began, now, asynchronous = self.ended_at, perf_counter(), phases.timeline.asynchronous
-        phases.put((now, phases.current, step))
-        self.ended, self.ended_at = ended + 1, now
-        short = began is not None and now - began < SHORT_STEP_SECONDS and ended > TIMED_EVERY
-        phases.lean = short and ended % TIMED_EVERY > 0 and not (asynchronous or given or not calls)
-        phases.lean &= self._models.world_size == 1
-        if asynchronous or len(self._accountant.marks) > SETTLE_MARKS:
-            self.settle()
+            return replace(counts, call_cost=next(of_text, calls[0]).call_cost)
+        if counts.flops is not None:
+            return counts
+        if (call_cost := self._models.cost_without_forward()) is None:
+            self._warn_nothing_seen()
+        return replace(counts, call_cost=call_cost)
 
-    def end_lean(self) -> None:
-        """`end`, for a short step in which nothing has happened but training."""
-        phases = self._phases
-        if self._kind != STEADY or self.traces or self.checks or self.unconfirmed or phases.state != "training":
-            self.end()
-            return
-        began, now = self.ended_at or 0, perf_counter()
-        phases.put(
-            (
-                now,
-                phases.current,
-                (self.calls, self.trainer_losses or self.model_losses, None, self._models.setup, LEAN),
-            )
-        )
-        phases.lean = now - began < SHORT_STEP_SECONDS and self.ended % TIMED_EVERY > 0
-        self.skips_loss = phases.lean and now - began < TINY_STEP_SECONDS
-        self.calls, self.model_losses, self.trainer_losses, self.optimizers.misses = [], [], [], 0
-        self.ended, self.ended_at = self.ended + 1, now
+    def _lost_sight(self) -> bool:
+        """Whether forwards used to be seen and this step had none, as when the model has just been compiled."""
+        missing = self._step.ran_backward and not self._step.calls and self._work_was_seen
+        return missing and not self._searched_again and self.mode is not Mode.BY_USER_BLOCK
 
-    def _conclude_early_work(self, kind: int) -> int:
-        """Prices what was traced in this step. Returns the step's kind, which is warm-up if it compiled."""
-        while self.traces:
-            pricer, watching, watch, completed = self.traces.pop(0)
-            with self._errors.guard("trace"):
-                pricer.conclude(watching, watch.whole(), completed)
-        with self._errors.guard("capture"):
-            while self.checks:
-                self.checks.pop()()
-            if self.ended == CHECKED_STEP:
+    def _search(self, optimizer: Any, whole_heap: bool) -> None:
+        with self._errors.guard("discovery"):
+            found = self._models.find(optimizer, whole_heap)
+            if found and not self._lead.trains_any(optimizer, self._models.parameters_called(self._step.calls)):
+                self._step.mark_incomplete()
+
+    def _warn_nothing_seen(self) -> None:
+        reason = self._models.run.info.no_calls_reason
+        self._errors.warn(reason, NOTHING_SEEN[reason])
+
+    def _end(self, counts: UserStepCounts | None = None) -> None:
+        early = self.steps_ended < COMPILING_STEPS
+        if self.steps_ended == CHECKED_STEP:
+            with self._errors.guard("capture"):
                 self._models.check_all_seen()
-        if self.calls and all(price.cost is ZERO_COST for price, _ in self.calls):
-            self._errors.warn("unknown_model", UNKNOWN_MODEL.format(self._models.setup.model))
-        before, self._compilations = self._compilations, private_api.compilations()[0]
-        compiled = self.ended < COMPILING_STEPS and self._compilations > before
-        return WARM_UP if kind == STEADY and compiled else kind
+        record = self._step.close(self._models.run.info, counts, warm_up=early and self._is_warm_up())
+        if record.calls:
+            self._work_was_seen, self._searched_again = True, False
+            if record.calls[0].call_cost.cost is ZERO_COST:
+                self._warn_if_nothing_was_counted(record)
+        self.mode = Mode.BY_OPTIMIZER
+        self.steps_ended += 1
+        self._lead.step_ended()
+        self._on_end(record)
 
-    def settle(self) -> None:
-        self._phases.timeline.poll()
-        if len(self._accountant.marks) > SETTLE_MARKS:
-            self._accountant.settle()
+    def _is_warm_up(self) -> bool:
+        before, self._compilations = self._compilations, private_api.compilations()[0]
+        return not self.steps_ended or self._compilations > before
+
+    def _warn_if_nothing_was_counted(self, record: StepRecord) -> None:
+        if all(call.call_cost.cost is ZERO_COST for call in record.calls):
+            self._errors.warn("unknown_model", UNKNOWN_MODEL.format(record.run_info.model))

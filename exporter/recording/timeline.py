@@ -1,159 +1,212 @@
 """Stamping marks with the clock of the device that does the work, and reading tensors without waiting for it."""
 
+import ctypes
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any
 
 import torch
 
-from exporter.core.records import PARTIAL, Mark, Pending, Step
+from exporter.core.records import Mark, Reading, StepKind
+from exporter.torch_compat import private_api
 
-LISTED_VALUES = 2048  # up to here a nested list is quicker to make and count than an array
 MAX_EVENTS = 2048
-MAX_STAGED_MARKS = 65_536
-MAX_COPIED_BYTES = 64 * 2**20
+MAX_STAGED_MARKS = 16_384
+MAX_COPIED_BYTES = 16 * 2**20  # on their way from the device at one time
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
+Convert = Callable[..., Any]
 
-def _values(tensor: torch.Tensor) -> Any:
-    if tensor.numel() <= LISTED_VALUES:
+
+def _values(tensor: torch.Tensor, ours: bool) -> Any:
+    """A number or an array. The user's tensor is copied, because numpy() forbids resizing the storage it shares."""
+    if not tensor.ndim:
         return tensor.tolist()
-    # Through a copy, because numpy() forbids resizing the storage that it shares.
-    return tensor.detach().to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True).numpy()
+    if tensor.is_floating_point() or not ours:
+        tensor = tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=not ours)
+    return tensor.numpy()
 
 
 class HostTimeline:
-    """For work that is done when its call returns."""
+    """The timeline of a device whose work is done when the call returns, such as a CPU."""
 
-    asynchronous = False
+    def __init__(self, marks: deque[Mark], bytes_read: int = 0) -> None:
+        # Each takes a mark that is stamped with the host's clock: `put` as it happens, `put_late` afterwards.
+        self.put: Callable[[Mark], None] = marks.append
+        self.put_late: Callable[[Mark], None] = marks.append
+        self.capturing: Callable[[], bool] = bool  # whether a graph is being captured, so that nothing really runs
+        self.bytes_read = bytes_read  # the size of all readings so far
 
-    def __init__(self, marks: deque[Mark]) -> None:
-        self._append = marks.append
-        self.put: Callable[[Mark], None] = marks.append  # takes a mark that is stamped with the host's clock
+    @private_api.unobserved
+    def read(self, convert: Convert, *tensors: torch.Tensor | None) -> Reading:
+        """What `convert` makes of the tensors' values. It is filled in before any later mark is handed on."""
+        reading = Reading()
+        if all(each is None or (type(each) in _PLAIN and each.is_cpu) for each in tensors):
+            self._fill(reading, convert, [each if each is None else _values(each, False) for each in tensors])
+        return reading
 
-    def read(self, tensor: torch.Tensor) -> Any:
-        """The values, now or as a `Pending` that is filled before the next mark is handed on."""
-        if type(tensor) not in _PLAIN or not tensor.is_cpu:
-            return Pending()
-        return tensor.tolist() if tensor.numel() <= LISTED_VALUES else _values(tensor)
+    def _fill(self, reading: Reading, convert: Convert, values: list[Any]) -> None:
+        reading.value = convert(*values)
+        self.bytes_read += getattr(reading.value, "nbytes", 0)
 
     def poll(self) -> None:
         """Hands on whatever the device has finished."""
 
-    def capturing(self) -> bool:
-        return False
+    def idle(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """Frees what the device's driver holds for it."""
+
+    def abandon(self) -> None:
+        """In place of `close`, in a forked child."""
 
 
-class EventBackend:
-    """The few device calls that the timeline makes: CUDA's, or those of a back end shaped like it."""
+@dataclass(slots=True)
+class _PendingCopy:
+    """Tensors on their way to the host, and the reading that is made from them."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._api = getattr(torch, device.type)
-        self.capturing: Callable[[], bool] = getattr(self._api, "is_current_stream_capturing", lambda: False)
+    reading: Reading
+    convert: Convert
+    tensors: list[torch.Tensor | None]
+    streams: list[Any]
+    nbytes: int
 
-    @staticmethod
-    def supports(device: torch.device) -> bool:
-        return device.type in ("cuda", "xpu", "npu")
 
-    def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self._device.type
+@dataclass(slots=True)
+class _Stamp:
+    """An event in the device's queue, with the marks and copies that were made since the one before."""
 
-    def record(self, spare: Any = None) -> Any:
-        event = spare or self._api.Event(enable_timing=True)
-        event.record(self._api.current_stream(self._device))
-        return event
-
-    def copy_to_host(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """The copy, and an event on its own stream that says when it has arrived."""
-        copy = tensor.detach().to("cpu", non_blocking=True)  # into pinned memory, so it does not wait
-        event = self._api.Event()
-        event.record(self._api.current_stream(tensor.device))
-        return copy, event
+    event: Any
+    host_seconds: float
+    marks: list[Mark]
+    copies: list[_PendingCopy]
+    other_events: list[Any]  # that follow the copies made on other streams
 
 
 class DeviceTimeline(HostTimeline):
-    """For an asynchronous device. Only the training thread may use it: a query from another can abort a capture."""
+    """The timeline of a device that runs behind the host, such as a GPU: each mark is an event in its queue.
 
-    asynchronous = True
+    Only the training thread may use it, since a query from another thread can abort a graph capture.
+    """
 
-    def __init__(self, marks: deque[Mark], backend: EventBackend) -> None:
-        super().__init__(marks)
-        self.put = self._stage
-        self._backend = backend
-        self._copies: list[tuple[Pending, torch.Tensor, Any]] = []
-        self._copied_bytes = 0
-        # (event or None, host seconds, phase, step, copies made since the mark before)
-        self._staged: deque[tuple[Any, float, str, Step | None, list[tuple[Pending, torch.Tensor, Any]]]] = deque()
-        self._untimed: list[Mark] = []  # on the host's clock, until an event after them completes
+    DEVICE_TYPES = ("cuda", "xpu", "npu")
+
+    def __init__(self, marks: deque[Mark], device: torch.device, bytes_read: int = 0) -> None:
+        super().__init__(marks, bytes_read)
+        self._hand_on, self._device, self._api = marks.append, device, getattr(torch, device.type)
+        self.put, self.put_late = self._stage, self._stage_without_event
+        self.capturing = private_api.capture_check(self._api)
+        self._current_stream = private_api.stream_lookup(self._api)
+        self._marks: list[Mark] = []  # since the latest stamp, as are the copies
+        self._copies: list[_PendingCopy] = []
+        self._stamps: deque[_Stamp] = deque()
         self._spare_events: list[Any] = []
-        self._last: tuple[Any, float, float] | None = None  # the newest completed event, its seconds, the host's
-        self._dropping = False
-        self.pending_events = 0
+        self._done: _Stamp | None = None  # the latest stamp that the device has reached
+        self._done_seconds = 0.0  # when it did, on the marks' clock
+        self._staged_marks = self._copied_bytes = 0
+        self._lost_marks = False
 
-    def capturing(self) -> bool:
-        return self._backend.capturing()
+    def _stage_without_event(self, mark: Mark) -> None:
+        if self._staged_marks >= MAX_STAGED_MARKS:
+            self._lost_marks = True
+            return
+        if self._lost_marks and (step := mark[2]) is not None:
+            mark, self._lost_marks = (mark[0], mark[1], replace(step, kind=StepKind.INCOMPLETE)), False
+        self._marks.append(mark)
+        self._staged_marks += 1
 
     def _stage(self, mark: Mark) -> None:
-        host_seconds, phase, step = mark
-        if len(self._staged) + len(self._untimed) >= MAX_STAGED_MARKS:
-            self._dropping = True
-            self._take_copies(self._copies, arrived=False)
-            self._copies = []
+        self._stage_without_event(mark)
+        # Half of the events are kept for the ends of steps, which matter more than their phases.
+        self._stamp(mark[0], MAX_EVENTS // 2 if mark[2] is None else MAX_EVENTS)
+
+    def _stamp(self, host_seconds: float, most_events: int) -> None:
+        if len(self._stamps) >= most_events or self.capturing():
             return
-        if step is not None and self._dropping:
-            step, self._dropping = (*step[:4], PARTIAL), False
-        event = None
-        # The last half of the events is kept for the ends of steps, which matter more than their phases.
-        if self.pending_events < (MAX_EVENTS if step else MAX_EVENTS // 2) and not self._backend.capturing():
-            event = self._backend.record(self._spare_events.pop() if self._spare_events else None)
-            self.pending_events += 1
-        self._staged.append((event, host_seconds, phase, step, self._copies))
-        self._copies = []
+        stream, others = self._current_stream(self._device), []
+        for copy in self._copies:
+            for other in copy.streams:
+                if other is not stream:
+                    others.append(other.record_event())
+        event = self._spare_events.pop() if self._spare_events else self._api.Event(enable_timing=True)
+        event.record(stream)
+        stamp, self._marks, self._copies = _Stamp(event, host_seconds, self._marks, self._copies, others), [], []
+        self._stamps.append(stamp)
 
-    def read(self, tensor: torch.Tensor) -> Any:
-        if not self._backend.holds(tensor):
-            return super().read(tensor)
-        pending = Pending()
-        if type(tensor) in _PLAIN and self._copied_bytes < MAX_COPIED_BYTES and not self._backend.capturing():
-            copy, event = self._backend.copy_to_host(tensor)
-            self._copied_bytes += max(copy.nbytes, MAX_COPIED_BYTES // MAX_EVENTS)  # which bounds their events too
-            self._copies.append((pending, copy, event))
-        return pending
+    @private_api.unobserved
+    def read(self, convert: Convert, *tensors: torch.Tensor | None) -> Reading:
+        reading, least = Reading(), MAX_COPIED_BYTES // MAX_EVENTS  # which bounds the number of copies too
+        if self.capturing():
+            return reading
+        if self._copied_bytes > MAX_COPIED_BYTES // 8:  # in a step with many forwards and few marks
+            self._stamp(perf_counter(), MAX_EVENTS // 2)
+            self.poll()
+        copy = _PendingCopy(reading, convert, [], [], least)
+        for tensor in tensors:
+            if tensor is not None:
+                if type(tensor) not in _PLAIN or self._copied_bytes >= MAX_COPIED_BYTES:
+                    return reading
+                copy.nbytes += tensor.nbytes
+                if tensor.is_cpu:
+                    tensor = tensor.detach().clone()
+                elif (device := tensor.device).type == self._device.type:
+                    copy.streams.append(self._current_stream(device))
+                    # Into pinned memory, so it does not wait.
+                    tensor = (tensor.detach() if tensor.requires_grad else tensor).to("cpu", non_blocking=True)
+                else:
+                    return reading
+            copy.tensors.append(tensor)
+        if copy.streams:
+            self._copies.append(copy)
+            self._copied_bytes += copy.nbytes
+        else:
+            self._complete(copy)
+        return reading
 
-    def _take_copies(self, copies: list[tuple[Pending, torch.Tensor, Any]], arrived: bool) -> None:
-        for pending, copy, _ in copies:
-            pending.value = _values(copy) if arrived else None
-            self._copied_bytes -= max(copy.nbytes, MAX_COPIED_BYTES // MAX_EVENTS)
+    @private_api.unobserved
+    def _complete(self, copy: _PendingCopy) -> None:
+        self._fill(copy.reading, copy.convert, [each if each is None else _values(each, True) for each in copy.tensors])
 
     def poll(self) -> None:
-        if self._backend.capturing():
+        stamps = self._stamps
+        if not stamps or self.capturing():
             return
-        staged = self._staged
-        while staged:
-            event, host_seconds, phase, step, copies = staged[0]
-            if (event is not None and not event.query()) or not all(done.query() for _, _, done in copies):
-                return
-            staged.popleft()
-            self._take_copies(copies, arrived=True)
-            self._untimed.append((host_seconds, phase, step))
-            if event is not None:
-                self.pending_events -= 1
-                self._hand_on(event, host_seconds)
+        while stamps and (stamp := stamps[0]).event.query() and all(other.query() for other in stamp.other_events):
+            while stamp.copies:
+                self._copied_bytes -= (copy := stamp.copies.pop()).nbytes
+                self._complete(copy)
+            self._time_marks(stamps.popleft())
 
-    def _hand_on(self, event: Any, host_seconds: float) -> None:
+    def _time_marks(self, stamp: _Stamp) -> None:
         """Marks that had no event of their own share the device's time as they shared the host's."""
-        marks, self._untimed = self._untimed, []
-        if self._last is None:
-            began = host_began = marks[0][0]
-            elapsed = host_seconds - host_began
+        marks, stamp.marks, before = stamp.marks, [], self._done
+        self._staged_marks -= len(marks)
+        if before is None:
+            began = host_began = marks[0][0] if marks else stamp.host_seconds
+            elapsed = stamp.host_seconds - host_began
         else:
-            previous, began, host_began = self._last
-            elapsed = previous.elapsed_time(event) / 1000
+            began, host_began = self._done_seconds, before.host_seconds
+            elapsed = before.event.elapsed_time(stamp.event) / 1000
             if elapsed < 0:  # it was on another stream, which ran ahead
-                event, previous, elapsed = previous, event, 0.0
-            self._spare_events.append(previous)
-        self._last = event, began + elapsed, host_seconds
-        host_span = host_seconds - host_began
+                stamp.event, before.event, elapsed = before.event, stamp.event, 0.0
+            self._spare_events.append(before.event)
+        self._done, self._done_seconds = stamp, began + elapsed
+        host_elapsed = stamp.host_seconds - host_began
         for seconds, phase, step in marks:
-            self._append((began + elapsed * ((seconds - host_began) / host_span if host_span else 1), phase, step))
+            share = max(0.0, seconds - host_began) / host_elapsed if host_elapsed > 0 else 1.0
+            self._hand_on((began + elapsed * share, phase, step))
+
+    def idle(self) -> bool:
+        return not self.capturing() and bool(self._current_stream(self._device).query())
+
+    def close(self) -> None:
+        # Now, and not when the collector finds them, which might be in a forked child.
+        self._stamps.clear()
+        self._spare_events, self._copies, self._done = [], [], None
+
+    def abandon(self) -> None:
+        # Freeing an event or pinned memory calls the driver, which aborts a forked child. So they are never freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))

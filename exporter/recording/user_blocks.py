@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from exporter.core.phases import PHASES
-from exporter.core.records import Pending
+from exporter.core.records import Reading
 from exporter.recording.recorder import Recorder
-from exporter.runtime.errors import ErrorReporter
+from exporter.runtime.errors import ErrorReporter, raise_if_from_signal_handler
 from exporter.torch_compat.private_api import dynamo_skip_recursive
 
 
@@ -30,13 +30,16 @@ def _checked(name: str, value: Any, errors: ErrorReporter) -> Any:
         if not isinstance(value, Iterable) or isinstance(value, str | bytes | dict):
             raise ValueError
         return [_amount(length) for length in value]
-    except Exception:
+    except Exception as error:
+        raise_if_from_signal_handler(error)
         expected = "a list of lengths" if name == "seq_lens" else "a number"
         errors.warn(f"step {name}", f"{name} of exporter.step() is ignored: it must be {expected}, and not negative")
-        return Pending()
+        return Reading()
 
 
 class StepBlock:
+    """What `exporter.step()` returns."""
+
     @dynamo_skip_recursive
     def __init__(self, recorder: Recorder, errors: ErrorReporter, seq_lens: Any, tokens: Any, flops: Any) -> None:
         self._recorder = recorder
@@ -46,15 +49,17 @@ class StepBlock:
 
     @dynamo_skip_recursive
     def __enter__(self) -> None:
-        self._token = self._recorder.enter_block(*self._arguments)
+        self._began, self._counts = self._recorder.enter_block(*self._arguments)
 
     @dynamo_skip_recursive
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._token is not None:
-            self._recorder.leave_block(self._token, kind is None)
+        if self._began:
+            self._recorder.leave_block(self._counts, kind is None)
 
 
 class PhaseBlock:
+    """What `exporter.phase()` returns."""
+
     @dynamo_skip_recursive
     def __init__(self, recorder: Recorder, errors: ErrorReporter, name: object) -> None:
         self._recorder = recorder

@@ -9,23 +9,31 @@ from collections.abc import Callable
 from typing import Any
 
 
-def failure_of(error: BaseException | None) -> str | None:
+def _failure_of(error: BaseException | None) -> str | None:
     """How a process that ends with this exception has failed, or None if it has not."""
     if isinstance(error, SystemExit):
         return f"exit code {int(error.code) if isinstance(error.code, int) else 1}" if error.code else None
     return None if error is None else type(error).__name__
 
 
+def _last_unhandled() -> tuple[int, int]:
+    """Stands for `sys.last_value` without keeping it, and with it every tensor in its frames, alive."""
+    error = getattr(sys, "last_value", None)
+    return id(error), id(getattr(error, "__traceback__", None))
+
+
 class ExitWatcher:
+    """Calls a function when the process ends, and can say then whether it failed."""
+
     def __init__(self) -> None:
         self._on_end: Callable[[], None] | None = None
-        self._earlier_error: BaseException | None = None
+        self._earlier_error = _last_unhandled()
         self._exit: SystemExit | None = None
         self._exit_at = 0.0
         self._real_exit = sys.exit
 
     def watch(self, on_end: Callable[[], None]) -> None:
-        self._on_end, self._earlier_error, self._exit = on_end, getattr(sys, "last_value", None), None
+        self._on_end, self._earlier_error, self._exit = on_end, _last_unhandled(), None
         atexit.register(on_end)
         # An exit handler cannot see the exit code, so sys.exit() notes it.
         self._real_exit, sys.exit = sys.exit, self._noting_exit(sys.exit)
@@ -53,8 +61,9 @@ class ExitWatcher:
                 sys.exit = self._real_exit
         self._on_end = None
 
-    def cause(self, last_step_at: float | None) -> BaseException | None:
-        """The exception that is ending the process or the current block, if any."""
-        unhandled = getattr(sys, "last_value", None)
+    def cause(self, last_step_at: float | None) -> tuple[str | None, bool]:
+        """How the process or the current block is failing, if it is, and whether the user interrupted it."""
+        unhandled = getattr(sys, "last_value", None) if _last_unhandled() != self._earlier_error else None
         exited = self._exit if self._exit_at > (last_step_at or 0) else None  # or else it was caught
-        return sys.exc_info()[1] or (unhandled if unhandled is not self._earlier_error else None) or exited
+        error = sys.exc_info()[1] or unhandled or exited
+        return _failure_of(error), isinstance(error, KeyboardInterrupt)

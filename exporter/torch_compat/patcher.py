@@ -1,40 +1,56 @@
 """Replacing attributes of classes and modules, and putting them back."""
 
-import sys
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _INHERITED = object()
+_REPLACED = "_mfu_exporter_replaced"
+
+
+@dataclass(frozen=True)
+class _Applied:
+    """One replacement. What it replaced is kept on the replacement, since a method can refer to its class."""
+
+    owner: weakref.ref[Any]
+    name: str
+    replacement: weakref.ref[Any]
 
 
 class Patcher:
+    """A set of replacements that can be undone. It keeps no class alive."""
+
     def __init__(self) -> None:
-        self._applied: dict[tuple[Any, str], tuple[object, object]] = {}
+        self._applied: list[_Applied] = []
 
-    def apply(self, owner: Any, name: str, wrap: Wrap) -> None:
-        if (owner, name) not in self._applied:
-            before, wrapper = vars(owner).get(name, _INHERITED), wrap(getattr(owner, name))
-            setattr(owner, name, wrapper)
-            self._applied[owner, name] = before, wrapper
+    def replace(self, owner: Any, name: str, replacement: Any) -> None:
+        setattr(replacement, _REPLACED, vars(owner).get(name, _INHERITED))
+        self._applied = [applied for applied in self._applied if applied.replacement() is not None]
+        self._applied.append(_Applied(weakref.ref(owner), name, weakref.ref(replacement)))
+        setattr(owner, name, replacement)
 
-    def apply_if_imported(self, place: tuple[str, str], wrap: Wrap) -> None:
-        """`place` is a module's name and a dotted path in it. Nothing is imported on the user's behalf."""
-        owner: Any = sys.modules.get(place[0])
-        *path, name = place[1].split(".")
+    def wrap(self, owner: Any, name: str, wrap: Wrap) -> None:
+        self.replace(owner, name, wrap(getattr(owner, name)))
+
+    def wrap_if_present(self, owner: Any, dotted_name: str, wrap: Wrap) -> None:
+        """It looks only in `__dict__`, so a lazy module imports nothing."""
+        *path, name = dotted_name.split(".")
         for step in path:
             owner = getattr(owner, "__dict__", {}).get(step)
         if name in getattr(owner, "__dict__", ()):
-            self.apply(owner, name, wrap)
+            self.wrap(owner, name, wrap)
 
     def undo(self) -> None:
         """A wrapper that someone else has wrapped since stays in place, so each must be harmless when idle."""
         while self._applied:
-            (owner, name), (before, wrapper) = self._applied.popitem()
-            if vars(owner).get(name) is not wrapper:
-                continue
-            if before is _INHERITED:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, before)
+            applied = self._applied[-1]
+            owner, replacement = applied.owner(), applied.replacement()
+            if owner is not None and replacement is not None and vars(owner).get(applied.name) is replacement:
+                if (before := getattr(replacement, _REPLACED)) is _INHERITED:
+                    delattr(owner, applied.name)
+                else:
+                    setattr(owner, applied.name, before)
+            self._applied.pop()

@@ -1,13 +1,16 @@
-"""Every use of a private torch API, each behind a test for its presence."""
+"""The private torch APIs that the agent calls. The private functions that it patches are named in the adapters."""
 
+import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 import torch._dynamo  # which every optimizer imports anyway
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from exporter.torch_compat.patcher import Patcher, Wrap
 
@@ -16,21 +19,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 _frames: Any = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
 _contexts: Any = torch._dynamo.eval_frame
+_fx: Any = torch.fx._symbolic_trace
 
-# Where to wrap, as (module, attribute path). One that an installed version lacks is passed over.
-BACKWARD = ("torch.autograd", "_engine_run_backward")
-NEXT_BATCH = ("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__")
-FIRST_BATCH = ("torch.utils.data.dataloader", "DataLoader.__iter__")
-SAVES = (("torch.serialization", "_save"), ("torch.distributed.checkpoint.state_dict_saver", "_save_state_dict"))
-_FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
-WAITS = (
-    ("torch.distributed", "Work.wait"),
-    ("torch.nn.parallel.distributed", "DistributedDataParallel._sync_buffers"),
-    (_FSDP2, "FSDPParamGroup.unshard"),
-    (_FSDP2, "FSDPParamGroup.wait_for_unshard"),
-    (_FSDP2, "foreach_reduce"),
-    (_FSDP2, "FSDPParamGroup._wait_for_post_backward"),
-)
+PIPELINE_STAGE_CLASS = "_PipelineStageBase"
+CONVOLUTION_CLASS = "_ConvNd"
 
 is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 graph_task_id: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -1)  # -1 outside backward
@@ -70,29 +62,85 @@ def is_compiled(module: nn.Module) -> bool:
     return isinstance(module, _contexts.OptimizedModule) or vars(module).get("_compiled_call_impl") is not None
 
 
-def compiles_training_step(module: nn.Module) -> bool:
-    return vars(module).get("_compiler_ctx") is not None
-
-
 def uncompiled(module: nn.Module) -> nn.Module:
     return next((c for n, c in children(module) if n == "_orig_mod"), module)
 
 
+@dynamo_skip_recursive
+def dynamo_is_tracing() -> bool:
+    """For real Python that dynamo runs while it traces, where `is_compiling` is for the code that it traces."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def is_being_traced() -> bool:
-    """By export, jit.trace or make_fx, which would bake in whatever the agent read."""
-    if torch.compiler.is_compiling() or _C._get_tracing_state() is not None:
+    """By export, fx, jit.trace or make_fx, which would bake in whatever the agent read."""
+    if _fx._is_fx_tracing_flag or _C._get_tracing_state() is not None:
         return True
-    keys = getattr(_C, "_TorchDispatchModeKey", None)
-    return keys is not None and any(_C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+    if not (_C._len_torch_dispatch_stack() or _C._len_torch_function_stack()):
+        return False
+    keys = _C._TorchDispatchModeKey
+    return torch.compiler.is_compiling() or any(
+        _C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE)
+    )
+
+
+def unobserved(function: F) -> F:
+    """The function's tensor operations are hidden from the user's modes, such as FlopCounterMode."""
+    dispatch_modes, function_modes = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
+
+    @functools.wraps(function)
+    def hidden(*args: Any) -> Any:
+        if not (dispatch_modes() or function_modes()):
+            return function(*args)
+        modes = [_C._pop_torch_function_stack() for _ in range(function_modes())]
+        try:
+            with _disable_current_modes():
+                return function(*args)
+        finally:
+            for mode in reversed(modes):
+                _C._push_on_torch_function_stack(mode)
+
+    return hidden  # type: ignore[return-value]
+
+
+def in_function_transform() -> bool:
+    """Such as vmap or torch.func.grad."""
+    return _C._functorch.peek_interpreter_stack() is not None
 
 
 def is_vectorised() -> bool:
     return any("Vmap" in str(level.key()) for level in _C._functorch.get_interpreter_stack() or ())
 
 
-def keeps_own_gradient(parameter: torch.Tensor) -> bool:
-    """FSDP1 and DeepSpeed leave it elsewhere, so its absence says nothing."""
-    return not hasattr(parameter, "_fsdp_flattened") and not hasattr(parameter, "ds_shape")
+def fake_tensors() -> AbstractContextManager[object]:
+    mode: AbstractContextManager[object] = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    return mode
+
+
+def custom_operator_name(function: object) -> str:
+    """As "namespace::name", or empty for a plain function."""
+    return str(getattr(function, "_qualified_op_name", None) or getattr(function, "_name", ""))
+
+
+def capture_check(backend: Any) -> Callable[[], bool]:
+    """A function that says whether the current stream is capturing a graph. `backend` is such as `torch.cuda`."""
+    check: Callable[[], bool] = getattr(backend, "is_current_stream_capturing", bool)
+    return check
+
+
+def stream_lookup(backend: Any) -> Callable[[torch.device], Any]:
+    """A quicker `backend.current_stream`, which gives the same object for as long as the stream is the same."""
+    identify = getattr(_C, f"_{backend.__name__.rpartition('.')[2]}_getCurrentStream", None)
+    if identify is None:
+        return backend.current_stream  # type: ignore[no-any-return]
+    streams: dict[object, Any] = {}
+
+    def current_stream(device: torch.device) -> Any:
+        if (key := identify(device.index)) not in streams:
+            streams[key] = backend.current_stream(device)
+        return streams[key]
+
+    return current_stream
 
 
 def can_trace() -> bool:
@@ -102,7 +150,7 @@ def can_trace() -> bool:
 
 def watch_module_calls(patches: Patcher, wrap: Wrap) -> None:
     """Global module hooks would do, but removing one recompiles."""
-    patches.apply(nn.Module, "_call_impl", wrap)
+    patches.wrap(nn.Module, "_call_impl", wrap)
 
 
 def before_compiled_code(patches: Patcher, action: Callable[[], None]) -> None:
@@ -117,7 +165,7 @@ def before_compiled_code(patches: Patcher, action: Callable[[], None]) -> None:
 
         return set_eval_frame
 
-    patches.apply(_contexts, "_maybe_set_eval_frame", wrap)
+    patches.wrap(_contexts, "_maybe_set_eval_frame", wrap)
 
 
 def remove_mode(mode: object) -> None:
@@ -177,6 +225,15 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def sharded_compute_dtype(module: nn.Module) -> torch.dtype | None:
-    state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
-    return getattr(getattr(state, "_mp_policy", None), "param_dtype", None)
+def is_initialised(module: nn.Module) -> bool:
+    """False for one whose constructor is still running in another thread, or has raised."""
+    return "_modules" in vars(module)
+
+
+def needs_gradients(slots: Sequence[tuple[Callable[[], Any], str]]) -> list[bool]:
+    """For each weak reference to a module and name of a parameter in it. False for one that is gone."""
+    try:
+        return [module()._parameters[name].requires_grad for module, name in slots]
+    except (KeyError, AttributeError):  # the user, sharding or a parametrisation has taken one away
+        tables = ((getattr(module(), "_parameters", {}), name) for module, name in slots)
+        return [getattr(table.get(name), "requires_grad", False) for table, name in tables]

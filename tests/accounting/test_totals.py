@@ -4,90 +4,97 @@ from hypothesis import strategies as st
 
 from exporter.accounting.totals import RunTotals
 from exporter.core.phases import PHASES
-from exporter.core.records import LEAN, PARTIAL, STEADY, WAIT_BEGINS, WAIT_ENDS, WARM_UP, RunInfo, UserStepCounts
+from exporter.core.records import WAIT_BEGINS, WAIT_ENDS, RunInfo, StepKind, StepRecord, UserStepCounts
+from exporter.devices.hardware import Hardware
 from exporter.devices.peaks import Peak
 from exporter.flops.conventions import CONVENTIONS
 
-SETUP = RunInfo(peak=Peak(10e12, "bf16", "table"))
+INFO = RunInfo(hardware=lambda: Hardware(peak=Peak(10e12, "bf16", "table")))
 
 
 def fail(component, error):
     raise error
 
 
-def end(seconds, flops=1e12, tokens=100, kind=STEADY, setup=SETUP):
-    return seconds, "other", ([], [], UserStepCounts(None, tokens, flops, None), setup, kind)
+def end(seconds, flops=1e12, tokens=100, kind=StepKind.STEADY, info=INFO, **timed):
+    return seconds, "other", StepRecord([], [], UserStepCounts(None, tokens, flops), info, kind, **timed)
 
 
-def ledger_of(*marks):
-    ledger = RunTotals(CONVENTIONS["masked"], fail)
-    ledger.add([(0.0, "other", None), *marks])
-    return ledger
+def totals_of(*marks):
+    totals = RunTotals(CONVENTIONS["masked"], fail)
+    totals.add([(0.0, "other", None), *marks])
+    return totals
 
 
 def test_window_edges():
-    assert ledger_of(end(1, kind=PARTIAL), end(2), end(3)).numbers()["tokens_per_second"] == 100
+    assert totals_of(end(1, kind=StepKind.INCOMPLETE), end(2), end(3)).numbers()["tokens_per_second"] == 100
 
 
 def test_uneven_steps_are_a_ratio_of_sums():
-    assert ledger_of(end(1, 1e12), end(4, 9e12)).numbers()["achieved_flops_per_second"] == 2.5e12
+    assert totals_of(end(1, 1e12), end(4, 9e12)).numbers()["achieved_flops_per_second"] == 2.5e12
 
 
 def test_warm_up_is_in_the_counters_but_not_in_the_gauges():
-    ledger = ledger_of(end(60, kind=WARM_UP))
-    assert ledger.numbers()["unavailable"] == "warming_up" and "mfu" not in ledger.numbers()
-    ledger.add([end(61), end(62)])
-    numbers = ledger.numbers()
+    totals = totals_of(end(60, kind=StepKind.WARM_UP))
+    assert totals.numbers()["unavailable"] == "warming_up" and "mfu" not in totals.numbers()
+    totals.add([end(61), end(62)])
+    numbers = totals.numbers()
     assert (numbers["mfu"], numbers["step_seconds"], numbers["promised_flops"]) == (0.1, 1, 620e12)
 
 
 def test_the_window_forgets_after_a_minute_but_keeps_one_step():
-    ledger = ledger_of(*(end(second, 1e12 if second <= 100 else 2e12) for second in range(1, 161)))
-    assert ledger.numbers()["mfu"] == pytest.approx(0.2)
-    ledger.add([end(460, 900e12)])
-    assert ledger.numbers(idle_seconds=299)["mfu"] == pytest.approx(0.3)
+    totals = totals_of(*(end(second, 1e12 if second <= 100 else 2e12) for second in range(1, 161)))
+    assert totals.numbers()["mfu"] == pytest.approx(0.2)
+    totals.add([end(460, 900e12)])
+    assert totals.numbers(idle_seconds=299)["mfu"] == pytest.approx(0.3)
 
 
 def test_the_gauges_fall_while_a_step_is_overdue():
-    ledger = ledger_of(*(end(second, 4e12) for second in range(1, 101)))
-    readings = [ledger.numbers(idle_seconds=idle)["mfu"] for idle in (0, 2, 30, 120)]
+    totals = totals_of(*(end(second, 4e12) for second in range(1, 101)))
+    readings = [totals.numbers(idle_seconds=idle)["mfu"] for idle in (0, 2, 30, 120)]
     assert readings[:2] == [0.4, 0.4] and readings[2] < 0.25 and readings[3] < 0.01
 
 
 @pytest.mark.parametrize(("dtype", "flagged"), [("bf16", True), ("fp8", False)])
 def test_an_impossible_value_is_flagged_not_clamped(dtype, flagged):
-    numbers = ledger_of(end(1, 12e12, setup=RunInfo(dtype=dtype, peak=SETUP.peak))).numbers()
+    numbers = totals_of(end(1, 12e12, info=RunInfo(dtype=dtype, hardware=INFO.hardware))).numbers()
     assert (numbers["mfu"], numbers["implausible"]) == (1.2, flagged)
 
 
 def test_promised_flops_advance_only_with_model_flops():
-    numbers = ledger_of(end(1), end(9, flops=None)).numbers()
+    numbers = totals_of(end(1), end(9, flops=None)).numbers()
     assert (numbers["promised_flops"], numbers["steps"], numbers["unavailable"]) == (10e12, 2, "model_not_found")
 
 
 def test_evaluation_claims_its_batches_and_the_gaps_between_them():
     phases = ["data", "other", "eval", "other", "data", "eval", "other", "data", "forward", "other"]
-    numbers = ledger_of(*((float(at), phase, None) for at, phase in enumerate(phases)), end(10)).numbers()
+    numbers = totals_of(*((float(at), phase, None) for at, phase in enumerate(phases)), end(10)).numbers()
     spent = {phase: seconds for phase, seconds in numbers["phase_seconds"].items() if seconds}
     assert spent == {"eval": 5, "data": 1, "forward": 1, "other": 3}
 
 
 @given(st.lists(st.tuples(st.floats(0, 5), st.sampled_from([*PHASES, WAIT_BEGINS, WAIT_ENDS, "end"])), max_size=40))
 def test_phases_sum_to_wall_time_and_never_fall(moves):
-    ledger, now, ended = ledger_of(), 0.0, 0.0
-    before = ledger.numbers()["phase_seconds"]
+    totals, now, ended = totals_of(), 0.0, 0.0
+    before = totals.numbers()["phase_seconds"]
     for seconds, phase in moves:
         now += seconds
-        ledger.add([end(now) if phase == "end" else (now, phase, None)])
+        totals.add([end(now) if phase == "end" else (now, phase, None)])
         ended = now if phase == "end" else ended
-        spent = ledger.numbers()["phase_seconds"]
+        spent = totals.numbers()["phase_seconds"]
         assert sum(spent.values()) == pytest.approx(ended, abs=1e-9)
         assert all(spent[name] >= seconds for name, seconds in before.items())
-        assert set(spent) == (set(PHASES) if ledger.numbers()["steps"] else set())
+        assert set(spent) == (set(PHASES) if totals.numbers()["steps"] else set())
         before = spent
 
 
-def test_lean_steps_are_split_as_the_timed_ones_and_a_delay_in_one_is_other():
+def test_untimed_steps_are_split_as_the_timed_one_and_a_delay_in_one_is_other():
     timed = [(0.0, "forward", None), (1.0, "backward", None), (3.0, "other", None), end(4)]
-    spent = ledger_of(*timed, end(8, kind=LEAN), end(20, kind=LEAN)).numbers()["phase_seconds"]
-    assert (spent["forward"], spent["backward"], spent["other"]) == (3, 6, 11)
+    untimed = [end(seconds, compute_timed=False) for seconds in (6, 106)]
+    spent = totals_of(*timed, *untimed).numbers()["phase_seconds"]
+    assert (spent["forward"], spent["backward"], spent["other"]) == (1 + 0.5 + 2, 2 + 1 + 4, 1 + 0.5 + 94)
+
+
+def test_a_step_whose_waits_were_not_timed_waits_as_the_last_one_that_was_but_no_longer_than_it_took():
+    marks = [(1.0, WAIT_BEGINS, None), (3.0, WAIT_ENDS, None), end(4), end(8, waits_timed=False)]
+    assert totals_of(*marks, end(9, waits_timed=False), end(13)).numbers()["sync_wait_seconds"] == 2 + 2 + 1

@@ -63,7 +63,6 @@ def test_the_agent_uses_what_calibrate_stored_for_an_unknown_device(command, mon
     monkeypatch.setenv("MFU_EXPORTER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.version, "hip", "6.4")
     pretend_gpu(name="Acme Z1", replace=monkeypatch.setattr)
-    monkeypatch.setattr("exporter.cli.calibrate.card_of", exporter.devices.hardware.describe_device)
     stored = command.json("calibrate", "--device", "cpu", "--seconds", 0.2)
     last = Loop(mlp(), peak_flops=None).step(torch.ones(2, 16)).now
     assert (last.peak_flops_per_second, last.info["peak_source"]) == (stored["peak_flops_per_second"], "measured")

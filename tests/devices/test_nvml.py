@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from exporter.devices.hardware import hardware_of
+from exporter.devices.hardware import HardwareLookup
 from exporter.runtime.errors import ErrorReporter
 from tests.support.models import Loop, mlp
 from tests.support.nvml import pretend_gpu
@@ -87,15 +87,17 @@ def test_an_unknown_device_has_a_rate_but_no_mfu(monkeypatch, said):
     assert len(said()) == 1 and "peak_flops" in said()[0]
 
 
-def test_several_devices_of_one_process_sum_their_peaks(monkeypatch):
-    from exporter.recording.model_registry import _devices_of
+def test_severaldevices_of_one_process_sum_their_peaks(monkeypatch):
+    from exporter.recording.run_info import devices_of
 
     pretend_gpu(name="AMD Instinct MI300X", sm_count=304, replace=monkeypatch.setattr)
     monkeypatch.setattr(torch.version, "hip", "6.4")
     devices = [torch.device("cuda", index) for index in range(4)]
-    assert hardware_of(devices, None, None, ErrorReporter()).peak.flops_per_second == pytest.approx(4 * 1307.4e12)
+    assert HardwareLookup(devices, None, None, ErrorReporter()).result().peak.flops_per_second == pytest.approx(
+        4 * 1307.4e12
+    )
     with torch._subclasses.FakeTensorMode():
         spread = torch.nn.ParameterList(torch.nn.Parameter(torch.empty(2, device=each), False) for each in devices)
     replicated = torch.nn.DataParallel(torch.nn.ParameterList(spread[:1]))
     replicated.device_ids = [0, 1, 2, 3]
-    assert set(_devices_of([spread])) == set(_devices_of([replicated])) == set(devices)
+    assert set(devices_of([spread])) == set(devices_of([replicated])) == set(devices)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import exporter
-from exporter.recording.step_boundary import SETTLE_MARKS
+from exporter.recording.recorder import MAX_QUEUED_MARKS
 from tests.support.models import PEAK, Loop, SmallGPT, llama, mask_of, mlp, scalar, tokens, untabled_llama
 from tests.support.processes import Scrape, eventually, python
 
@@ -44,15 +44,12 @@ def test_losses_weights_and_random_state_are_bit_identical(build, tmp_path, monk
 
 
 PARTS = [
-    "introspection.discovery.scan",
+    "introspection.heap.scan",
     "introspection.discovery.forward_roots",
-    "introspection.discovery.signature_of",
-    "recording.model_registry.layout_of",
-    "recording.model_registry.hardware_of",
-    "recording.wrappers.Hooks.refresh",
-    "recording.wrappers.Hooks.wrap_class",
-    "recording.forward.read_batch",
-    "recording.forward.loss_in",
+    "introspection.discovery.input_spec_of",
+    "introspection.batch_inputs.read_batch",
+    "introspection.batch_inputs.loss_in",
+    "introspection.sequence_lengths.document_lengths",
     "counting.trainable_state.TrainableState.changed",
     "counting.resolver.ModuleTreeCounter",
     "counting.resolver.attribute",
@@ -60,12 +57,17 @@ PARTS = [
     "counting.op_trace.tracer.ForwardTracer._see",
     "counting.op_trace.tracer.ForwardTracer._enter",
     "counting.op_trace.tracer.ForwardTracer._leave",
+    "recording.run_info.layout_of",
+    "recording.run_info.HardwareLookup",
+    "recording.hooks.wrap_for",
+    "recording.hooks.Hooks.wrap_class",
     "recording.phase_tracker.perf_counter",
-    "recording.timeline.HostTimeline.read",
     "recording.phase_tracker.PhaseTracker.switch",
     "recording.phase_tracker.PhaseTracker.enter_named",
-    "recording.step_boundary.Steps.end",
-    "accounting.step_work.document_lengths",
+    "recording.timeline.HostTimeline.read",
+    "recording.sampling.Sampler.plan",
+    "recording.open_step.OpenStep.close",
+    "accounting.totals.work_of_calls",
     "accounting.totals.RunTotals.add",
     "accounting.totals.RunTotals.numbers",
     "devices.sensors.Sensors._read_process",
@@ -169,11 +171,11 @@ def test_forked_workers_neither_count_nor_hold_the_port():
 
 @pytest.mark.parametrize("with_loader", [False, True])
 def test_short_steps_do_not_pile_up_when_nobody_scrapes(with_loader):
-    model, batches = mlp(), [torch.ones(1, 16)] * (4 * SETTLE_MARKS)
+    model, batches = mlp(), [torch.ones(1, 16)] * (4 * MAX_QUEUED_MARKS)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     agent, longest = exporter.start(model, peak_flops=1e12), 0
     for batch in DataLoader(batches, batch_size=None) if with_loader else batches:
         model(batch).sum().backward()
         optimizer.step()
         longest = max(longest, len(agent._accountant.marks))
-    assert longest < 1.25 * SETTLE_MARKS and agent.snapshot().steps == len(batches)
+    assert longest < 1.25 * MAX_QUEUED_MARKS and agent.snapshot().steps == len(batches)

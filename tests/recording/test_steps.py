@@ -219,11 +219,11 @@ def test_phases_are_recognised_without_user_code(tmp_path):
     assert sum(spent.values()) == pytest.approx(last.wall_seconds) and 0 < last.goodput < 1 and last.gc_seconds > 0
 
 
-def test_very_short_steps_keep_exact_totals_and_their_phases(monkeypatch):
-    monkeypatch.setattr("exporter.recording.step_boundary.SHORT_STEP_SECONDS", 60)
+def test_sampled_steps_keep_exact_totals_and_their_phases(monkeypatch):
+    monkeypatch.setattr("exporter.recording.sampling.BUDGET_SHARE", 1e-9)
     loop, kinds = Loop(mlp()), []
     for index, batch in enumerate(DataLoader(range(100), collate_fn=lambda at: time.sleep(0.05 * (at == [70])) or X)):
-        kinds.append(active.recorder.phases.lean)
+        kinds.append(not active.recorder._sampler.compute.on)
         loop.model[0].requires_grad_(index < 50)
         last = loop.step(batch).now
     assert kinds.count(True) > 70 and kinds[70] and kinds[50]

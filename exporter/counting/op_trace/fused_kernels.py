@@ -7,17 +7,17 @@ from torch import nn
 
 from exporter.counting.op_trace.provenance import WeightRef
 from exporter.counting.op_trace.scaling import TracedMatmul
-from exporter.introspection import module_info
+from exporter.introspection import libraries, module_info
 from exporter.torch_compat import private_api
 
 
-def size_and_training(matrix: WeightRef, root: nn.Module) -> tuple[float, bool]:
+def size_and_training(matrix: WeightRef, chosen_experts: int) -> tuple[float, bool]:
     """The weights of `matrix` that one token meets, and whether they are trained."""
     if shape := module_info.linear_shape(matrix.module):
         return math.prod(shape), module_info.is_trained(matrix.module)
     parameter = getattr(matrix.module, matrix.name)
     full = module_info.logical_shape(parameter)
-    chosen = module_info.experts_per_token(matrix.module, *root.modules()) if is_expert_stack(matrix) else 0
+    chosen = (module_info.experts_per_token(matrix.module) or chosen_experts) if is_expert_stack(matrix) else 0
     return math.prod(full) * (chosen / full[0] if chosen else 1), parameter.requires_grad
 
 
@@ -49,7 +49,7 @@ def _missed_by_backward(seen: TracedMatmul) -> bool | None:
     """None unless the product's weights are plain trained parameters."""
     parameters = [private_api.parameter_table(matrix.module).get(matrix.name) for matrix in seen.matrices]
     trained = [each for each in parameters if each is not None and each.is_leaf and each.requires_grad]
-    trained = list(filter(private_api.keeps_own_gradient, trained))
+    trained = [each for each in trained if not libraries.hides_gradient(each)]
     return all(each.grad is None for each in trained) if trained else None
 
 

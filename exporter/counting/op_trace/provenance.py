@@ -22,14 +22,22 @@ _CUTS_GRADIENT = frozenset(("detach", "data", "zeros_like", "ones_like", "empty_
 class WeightRef:
     """A weight that is meant for a product."""
 
-    module: nn.Module
+    reference: weakref.ref[nn.Module]  # to its module
     name: str
     path: str
     counted: bool = False
     used_plainly: bool = False  # added to an activation, say, as a position table is
 
+    @property
+    def module(self) -> nn.Module:
+        module = self.reference()
+        assert module is not None, "only asked while the model is alive"
+        return module
+
 
 class TensorSource(NamedTuple):
+    """The inputs and weights that a tensor was made from, and whether a gradient flows back through it."""
+
     streams: int = 0
     weights: frozenset[WeightRef | None] = frozenset()  # None stands for any other parameter
     gradient: bool = False
@@ -58,9 +66,11 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 
 
 class TensorProvenance:
+    """Follows each tensor of one forward back to the inputs and weights that it was made from."""
+
     def __init__(self, root: nn.Module) -> None:
         self.matrices: dict[int, list[WeightRef]] = {}  # by the id of their module
-        self._root = root
+        self._modules = list(root.modules())
         # Parameters are held strongly: torch refuses to swap a tensor that has a weak reference.
         self._parameters: dict[int, tuple[Tensor, TensorSource]] = {}
         self._others: dict[int, tuple[weakref.ref[Tensor], TensorSource]] = {}
@@ -68,9 +78,15 @@ class TensorProvenance:
             names = (
                 ["weight"] if module_info.linear_shape(module) else [name for name, _ in module_info.matrices(module)]
             )
-            self.matrices[id(module)] = [WeightRef(module, name, f"{path}.{name}".lstrip(".")) for name in names]
+            self.matrices[id(module)] = [
+                WeightRef(weakref.ref(module), name, f"{path}.{name}".lstrip(".")) for name in names
+            ]
         for module in root.modules():
             self.learn_weights(module)
+
+    def release(self) -> None:
+        """Lets go of the model and its tensors. Only `matrices` is of use afterwards."""
+        self._modules, self._parameters, self._others = [], {}, {}
 
     def learn_weights(self, module: nn.Module) -> None:
         """Again as each module is called, since sharding swaps its tensors just before."""
@@ -88,7 +104,7 @@ class TensorProvenance:
             return held[1] if held[1].gradient or not tensor.requires_grad else held[1]._replace(gradient=True)
         if isinstance(tensor, nn.Parameter):
             if tensor.ndim > 1:
-                for module in self._root.modules():
+                for module in self._modules:
                     if any(own is tensor for own in private_api.parameter_table(module).values()):
                         self.learn_weights(module)
             origin = TensorSource(0, frozenset((None,)), tensor.requires_grad)

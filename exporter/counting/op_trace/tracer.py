@@ -47,22 +47,28 @@ class _Scope:
 
 
 class ForwardTracer(TorchFunctionMode):
+    """Lists the matrix products of one forward. Once that has ended, it keeps no part of the model alive."""
+
     def __init__(
-        self, root: nn.Module, extents: dict[str, InputShape], streams: dict[str, Tensor], others: list[Any]
+        self,
+        root: nn.Module,
+        extents: dict[str, InputShape],
+        streams: dict[str, Tensor],
+        others: list[Any],
+        on_error: Callable[[Exception], None],
     ) -> None:
         super().__init__()
         self.products: list[TracedMatmul] = []
         self.uncertain_ops: list[str] = []  # work that was seen, but could not be priced for sure
-        self.error: Exception | None = None
-        self.met_compiled_code = False
-        self._root, self._extents = root, extents
+        self.saw_all = False  # since it began, it has met neither compiled code nor an error
+        self._extents, self._on_error = extents, on_error
         self._config = module_info.config_of(root)
         self._paths = {id(module): path for path, module in root.named_modules()}
         self._provenance = TensorProvenance(root)
         self._attends = {id(module) for module in root.modules() if module_info.attention_size(module)}
-        self._head = module_info.output_head(root)
+        self._head_id = id(module_info.output_head(root))
         self._chosen_experts = module_info.experts_per_token(*root.modules())
-        if any(module_info.has_base_named(module, "PreTrainedModel") for module in root.modules()):
+        if any(module_info.is_library_model(module) for module in root.modules()):
             self._causal, self._masks_tell = module_info.predicts_next_token(root), False
         else:
             self._causal, self._masks_tell = any(map(module_info.says_causal, root.modules())), True
@@ -83,20 +89,21 @@ class ForwardTracer(TorchFunctionMode):
     def begin(self) -> None:
         private_api.before_compiled_code(self._patches, self._give_up)
         private_api.watch_module_calls(self._patches, self._wrap_call)
-        self._watching = True
+        self._watching = self.saw_all = True
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def end(self) -> None:
-        if self._watching:
-            self._watching = False
-            private_api.remove_mode(self)
+        """It may be called more than once."""
+        self._watching = False
+        private_api.remove_mode(self)
         self._patches.undo()
-        self._kernel = None
+        self._provenance.release()
+        self._kernel, self._config, self._scopes = None, None, []
 
     def _give_up(self) -> None:
         """Compiled code that met this mode would be recompiled around it."""
         if threading.get_ident() == self._thread:
-            self.met_compiled_code = True
+            self.saw_all = False
             self.end()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -105,11 +112,12 @@ class ForwardTracer(TorchFunctionMode):
         return result
 
     def _safely(self, look: Callable[..., None], *args: Any) -> None:
-        if self._watching and self.error is None:
+        if self._watching and self.saw_all:
             try:
                 look(*args)
             except Exception as error:
-                self.error = error
+                self.saw_all = False
+                self._on_error(error)
 
     def _wrap_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @private_api.dynamo_skip_frame
@@ -181,7 +189,7 @@ class ForwardTracer(TorchFunctionMode):
         return bool(function and function[1]) or private_api.in_plain_checkpoint()
 
     def _count_hidden(self, matrix: WeightRef, stream: str, flows: bool, rows: int | None = None) -> bool:
-        size, trained = fused_kernels.size_and_training(matrix, self._root)
+        size, trained = fused_kernels.size_and_training(matrix, self._chosen_experts)
         if rows is None or fused_kernels.is_expert_stack(matrix):
             rows = self._tokens(stream) if stream != MEDIA else rows or self._extents[stream].rows
         gradients = trained + flows if is_grad_enabled() or private_api.enclosing_function() else 0
@@ -234,7 +242,7 @@ class ForwardTracer(TorchFunctionMode):
 
     @staticmethod
     def _may_hide_products(func: Any, name: str) -> bool:
-        operator = str(getattr(func, "_qualified_op_name", None) or getattr(func, "_name", ""))
+        operator = private_api.custom_operator_name(func)
         custom = "::" in operator and operator.partition("::")[0] not in _OWN_NAMESPACES
         return name in UNPRICED or name.startswith("linear_") or (custom and not _NO_PRODUCTS.search(name))
 
@@ -257,7 +265,7 @@ class ForwardTracer(TorchFunctionMode):
         for matrix in dict.fromkeys(weights):
             if not fused_kernels.is_once_per_row(matrix) and not (self._scopes and self._scopes[-1].recurrent):
                 self.uncertain_ops.append(f"the weight {matrix.path}")
-            per_token = matrix.module is self._head or (self._scopes and self._scopes[-1].recurrent)
+            per_token = id(matrix.module) == self._head_id or (self._scopes and self._scopes[-1].recurrent)
             self._count_hidden(matrix, stream, origin.gradient, None if per_token else source.shape[:-1].numel())
         return True
 
@@ -316,17 +324,21 @@ class ForwardTracer(TorchFunctionMode):
     def finish(self) -> None:
         """After backward. It bills the weights that were used outside the forward, as a head is by a fused loss."""
         decided = [replace(seen, causal=self._causal) if seen.causal is None else seen for seen in self.products]
+        modules = [matrix.reference() for matrices in self._provenance.matrices.values() for matrix in matrices]
+        if any(module is None for module in modules):  # the user has dropped the model, or a part of it
+            self.products = decided
+            return
         self.products = fused_kernels.without_unused_gradients(decided)
         stream = next(name for name in STREAM_BITS if name in self._extents)
         for matrices in self._provenance.matrices.values():
             for matrix in matrices:
-                is_head = matrix.module is self._head
+                is_head = id(matrix.module) == self._head_id
                 if matrix.counted or not (
                     fused_kernels.got_gradient(matrix) or (is_head and not module_info.is_trained(matrix.module))
                 ):
                     continue
                 if not is_head:
                     self.uncertain_ops.append(f"the weight {matrix.path}")
-                size, trained = fused_kernels.size_and_training(matrix, self._root)
+                size, trained = fused_kernels.size_and_training(matrix, self._chosen_experts)
                 rows = self._tokens(stream) if stream != MEDIA else self._extents[stream].rows
                 self.products.append(TracedMatmul("weight", size * rows, 1 + trained, False, stream, rows))

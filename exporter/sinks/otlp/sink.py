@@ -1,21 +1,20 @@
 """The catalogue as OpenTelemetry instruments, on the user's MeterProvider or on one that exports over OTLP."""
 
 import os
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from opentelemetry.metrics import CallbackOptions, Observation
 
 from exporter.core.metrics import METRICS, STEP_DURATION, Metric
+from exporter.core.records import IntervalRecord
 from exporter.core.snapshot import STEP_BUCKETS_SECONDS, Snapshot
 from exporter.runtime.errors import ErrorReporter
+from exporter.runtime.stderr import unwritten_text_dropped
+from exporter.sinks.interface import PushSink, Source
 from exporter.version import __version__
 
 DEFAULT_INTERVAL_SECONDS = 15.0
-FLUSH_SECONDS = 1.2
 _SAME_COLLECTION_SECONDS = 0.05  # the callbacks of one collection share a snapshot, so that its counters agree
 
 
@@ -28,21 +27,21 @@ def _interval_seconds(errors: ErrorReporter) -> float:
     return DEFAULT_INTERVAL_SECONDS
 
 
-class OtlpSink:
-    def __init__(self, provider: Any, errors: ErrorReporter, snapshot: Callable[[], Snapshot]) -> None:
-        self.durations: deque[float] = deque(maxlen=65_536)  # of steps that a user's provider has not been told of
-        self._errors, self._snapshot = errors, snapshot
-        self._owns_provider = provider is None
-        if provider is None:
+class OtlpSink(PushSink):
+    """Reports every metric to a MeterProvider: the user's, which collects by itself, or its own, which it flushes."""
+
+    component = "otlp"
+
+    def __init__(self, source: Source) -> None:
+        self._owns_provider = source.meter_provider is None
+        super().__init__(source, _interval_seconds(source.errors) if self._owns_provider else 1.0)
+        self._provider = source.meter_provider
+        if self._owns_provider:
             from exporter.sinks.otlp.provider import own_provider
 
-            provider = own_provider(lambda: self._shared[1] if self._shared else None)
-        self._provider = provider
-        self._interval_seconds = _interval_seconds(errors) if self._owns_provider else 1.0
+            self._provider = own_provider(lambda: self._shared[1] if self._shared else None)
         self._pid = os.getpid()
         self._shared: tuple[float, Snapshot] | None = None
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="mfu-exporter-otlp", daemon=True)
         meter = self._provider.get_meter("mfu-exporter", __version__)
         # A provider keeps the first instrument of each name for good, so its callbacks look up who reports now.
         _reporters[id(meter)] = self
@@ -58,38 +57,30 @@ class OtlpSink:
                 create(metric.otel_name, [_callback(id(meter), metric)], metric.unit, metric.help)
         self._meter = meter
 
-    def start(self) -> None:
-        self._thread.start()
+    def push(self, snapshot: Snapshot, intervals: list[IntervalRecord], is_last: bool) -> None:
+        if not self._owns_provider:  # here, since in a callback the SDK holds a lock that recording may need
+            labels = {"run": snapshot.run, "rank": str(snapshot.rank)}
+            for interval in intervals:
+                for seconds in interval.step_seconds:
+                    self._histogram.record(seconds, labels)
+        if self._owns_provider or is_last:
+            self._shared = time.monotonic(), snapshot
+            with unwritten_text_dropped():  # the SDK logs its failures
+                self._provider.force_flush()
 
-    def stop(self) -> None:
-        """Flushes the last values, and gives up on a collector that does not answer."""
-        self._stop.set()
-        self._thread.join(FLUSH_SECONDS)
-        if self._owns_provider and _reporters.get(id(self._meter)) is self:
+    def close(self) -> None:
+        if _reporters.get(id(self._meter)) is self:
             del _reporters[id(self._meter)]
-
-    def _run(self) -> None:
-        stopping = False
-        while not stopping:
-            stopping = self._stop.wait(self._interval_seconds)
-            with self._errors.guard("otlp"):
-                snapshot = self._snapshot()
-                while self.durations:  # here, since in a callback the SDK holds a lock that recording may need
-                    self._histogram.record(self.durations.popleft(), {"run": snapshot.run, "rank": str(snapshot.rank)})
-                if self._owns_provider or stopping:
-                    self._shared = time.monotonic(), snapshot
-                    self._provider.force_flush()
         if self._owns_provider:
-            with self._errors.guard("otlp"):
-                self._provider.shutdown()
+            self._provider.shutdown()  # which also ends the retries of an export
 
     def observe(self, metric: Metric) -> Iterator[Observation]:
-        if os.getpid() != self._pid or (self._stop.is_set() and not self._thread.is_alive()):
+        if os.getpid() != self._pid:
             return
-        with self._errors.guard("otlp"):
+        with self.source.errors.guard("otlp"):
             fresh = self._shared is not None and time.monotonic() - self._shared[0] < _SAME_COLLECTION_SECONDS
             reuse = fresh and (self._owns_provider or metric is not METRICS[0])
-            snapshot = self._shared[1] if self._shared and reuse else self._snapshot()
+            snapshot = self._shared[1] if self._shared and reuse else self.source.snapshot()
             self._shared = time.monotonic(), snapshot
             common = {"run": snapshot.run, "rank": str(snapshot.rank)}
             for labels, value in metric.points(snapshot):
@@ -100,4 +91,4 @@ _reporters: dict[int, OtlpSink] = {}
 
 
 def _callback(meter: int, metric: Metric) -> Callable[[CallbackOptions], list[Observation]]:
-    return lambda _: list(_reporters[meter].observe(metric)) if meter in _reporters else []
+    return lambda _: list(sink.observe(metric)) if (sink := _reporters.get(meter)) else []

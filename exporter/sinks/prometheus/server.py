@@ -3,17 +3,14 @@
 import json
 import selectors
 import socket
-import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from exporter.core.snapshot import Snapshot
-from exporter.runtime.errors import ErrorReporter
-from exporter.runtime.identity import Identity
-from exporter.settings import Settings
+from exporter.runtime.stderr import say
+from exporter.sinks.interface import Sink, Source
 from exporter.sinks.prometheus import rank_channel
 from exporter.sinks.prometheus.http import Endpoint
 from exporter.sinks.prometheus.page import ExpositionRenderer
@@ -26,18 +23,21 @@ REST_FACTOR = 10  # after a crowd of scrapers, the training thread gets this man
 _RETRY_SECONDS = 0.02
 
 
-class NodeMetricsServer:
-    def __init__(
-        self,
-        settings: Settings,
-        errors: ErrorReporter,
-        identify: Callable[[], Identity],
-        snapshot: Callable[[], Snapshot],
-    ) -> None:
-        self.port: int | None = None
-        self.scraped = False
-        self.final_state_scraped = threading.Event()
-        self._settings, self._errors, self._identify, self._snapshot = settings, errors, identify, snapshot
+class NodeMetricsServer(Sink):
+    """Serves /metrics for all the ranks of a host, or else reports to the rank that does."""
+
+    component = "serving"
+
+    def __init__(self, source: Source) -> None:
+        settings = source.settings
+        self._scraped = False
+        self._final_state_scraped = threading.Event()
+        self._settings, self._errors, self._identify, self._snapshot = (
+            settings,
+            source.errors,
+            source.identify,
+            source.snapshot,
+        )
         self._selector = selectors.DefaultSelector()
         page = ExpositionRenderer()
         self._endpoint = Endpoint(self._selector, lambda: page.render(self._scrape()))
@@ -60,20 +60,25 @@ class NodeMetricsServer:
         self._join()
         self._thread.start()
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         """Tells the other ranks of this one's state now."""
         self._waker.send(b".")
 
-    def stop(self) -> None:
-        self._stopped = True
-        if self._thread.is_alive():
-            self.wake()
-            self._thread.join(JOIN_SECONDS)
-        if not self._thread.is_alive():
-            self.close_sockets()
+    def stop(self, may_linger: bool) -> None:
+        try:
+            if may_linger and self._settings.linger_seconds and self._scraped:
+                self._wake()
+                self._final_state_scraped.wait(self._settings.linger_seconds)
+        finally:
+            self._stopped = True
+            if self._thread.is_alive():
+                self._wake()
+                self._thread.join(JOIN_SECONDS)
+            if not self._thread.is_alive():
+                self.abandon()
 
-    def close_sockets(self) -> None:
-        """Also for a forked child, which must not unregister: it shares the parent's selector."""
+    def abandon(self) -> None:
+        # A forked child must not unregister, since it shares the parent's selector.
         # The port first, so that it is free when a follower notices that its leader has gone.
         for each in (*self._endpoint.sockets, self._listener, *self._followers, self._leader, self._woken, self._waker):
             if each is not None:
@@ -171,10 +176,7 @@ class NodeMetricsServer:
     def _listen(self, port: int) -> None:
         self.port, self._needs_broadcast = self._endpoint.listen(self._address, port), True
         host = socket.gethostname() if self._address in ("0.0.0.0", "::") else self._address
-        with suppress(OSError, ValueError):
-            if sys.stderr is not None:
-                url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/metrics"
-                print(f"mfu-exporter: serving {url}", file=sys.stderr, flush=True)
+        say(f"serving http://{f'[{host}]' if ':' in host else host}:{self.port}/metrics")
 
     def _scrape(self) -> list[Snapshot]:
         self._hear_followers()
@@ -182,7 +184,7 @@ class NodeMetricsServer:
         snapshots = self._peers.with_own(self._served)
         ended = [snapshot.rank for snapshot in snapshots if snapshot.state in ENDED]
         self._needs_broadcast = True  # a successor must start from totals no lower than these
-        self.scraped, self._ended_and_scraped = True, ended
+        self._scraped, self._ended_and_scraped = True, ended
         with self._errors.guard("launcher"):
             self._launcher.tell(self._address, self.port, snapshots)
         return snapshots
@@ -192,11 +194,11 @@ class NodeMetricsServer:
         self._needs_broadcast = False
         if self._followers:
             known = [vars(snapshot) for snapshot in (*self._peers.gone.values(), self._served or self._snapshot())]
-            news = {"port": self.port, "scraped": self.scraped, "ended": self._ended_and_scraped, "known": known}
+            news = {"port": self.port, "scraped": self._scraped, "ended": self._ended_and_scraped, "known": known}
             rank_channel.send(news, *self._followers)
         self._served = None
         if self._ended_and_scraped and self._identify().rank in self._ended_and_scraped:
-            self.final_state_scraped.set()
+            self._final_state_scraped.set()
 
     def _admit(self, listener: socket.socket) -> None:
         follower, _ = listener.accept()
@@ -225,9 +227,9 @@ class NodeMetricsServer:
         if encoded is not None:
             news = json.loads(encoded)
             self.port, self._leader_snapshots = news["port"], news["known"]
-            self.scraped |= news["scraped"]
+            self._scraped |= news["scraped"]
             if self._identify().rank in news["ended"] and self._snapshot().state in ENDED:
-                self.final_state_scraped.set()
+                self._final_state_scraped.set()
         if gone:
             self._selector.unregister(leader)
             leader.close()

@@ -21,6 +21,7 @@ from typing import Any
 
 from exporter.core.metrics import LIFECYCLE_METRICS
 from exporter.core.snapshot import Snapshot
+from exporter.runtime.stderr import say
 from exporter.sinks.prometheus import rank_channel
 from exporter.sinks.prometheus.http import Endpoint
 from exporter.sinks.prometheus.page import ExpositionRenderer
@@ -127,11 +128,7 @@ def _serve_once(handover: LastScrape, page: bytes) -> None:
 
     with selectors.DefaultSelector() as selector, closing(Endpoint(selector, give_page)) as endpoint:
         endpoint.listen(handover.address, handover.port)
-        print(
-            f"mfu-exporter: waiting up to {handover.linger_seconds:g} s for a scrape to see which rank failed",
-            file=sys.stderr,
-            flush=True,
-        )
+        say(f"waiting up to {handover.linger_seconds:g} s for a scrape to see which rank failed")
         deadline = time.monotonic() + handover.linger_seconds
         while not asked and (seconds := deadline - time.monotonic()) > 0:
             for key, _ in selector.select(seconds):

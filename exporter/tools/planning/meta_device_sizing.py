@@ -16,6 +16,7 @@ from exporter.flops.cost import DECODER, TEXT, Term
 from exporter.introspection import module_info
 from exporter.tools.loading import loading
 from exporter.tools.planning.plan import ModelSize
+from exporter.torch_compat import private_api
 
 MAX_TRACED_LENGTH = 509  # the cost model scales from there; a prime is unlike any of the model's own sizes
 _GROUPS = (
@@ -55,10 +56,10 @@ def _traced_terms(
     model: nn.Module, streams: list[str], length: int, groups: dict[int, str]
 ) -> dict[str, list[Term]] | None:
     """None where the forward needs the values that a model with no weights lacks."""
-    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+    with private_api.fake_tensors():
         tensors = {name: torch.zeros((2, length), dtype=torch.long, device="meta") for name in streams}
         extents = dict.fromkeys(streams, InputShape(2, length))
-        trace = ForwardTracer(model, extents, tensors, [])
+        trace = ForwardTracer(model, extents, tensors, [], on_error=lambda _: None)
         trace.begin()
         try:
             model(**{"input_ids" if name == TEXT else "decoder_input_ids": ids for name, ids in tensors.items()})
@@ -76,7 +77,7 @@ def _traced_terms(
             if seen.matrices
             else "other"
         ].append(term)
-    return None if trace.error or trace.uncertain_ops else terms
+    return None if not trace.saw_all or trace.uncertain_ops else terms
 
 
 def sizing_by_building(name: str, seq_length: int, trust_remote_code: bool) -> ModelSize:

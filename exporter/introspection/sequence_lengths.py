@@ -1,17 +1,34 @@
 """The lengths of the real documents in a padded or packed batch."""
 
+from array import array
 from typing import Any
 
 import numpy as np
 
+from exporter.core.records import SequenceLengths
+
+
+def lengths_of_text(rows: int, width: int, mask: Any, positions: Any = None, bounds: Any = None) -> SequenceLengths:
+    real, as_run = document_lengths(rows, width, mask, positions, bounds)
+    return SequenceLengths(array("i", real), array("i", as_run))
+
+
+def lengths_of_patches(grid: Any) -> SequenceLengths:
+    """From the (frames, height, width) of each image or video. Each frame attends only to itself."""
+    patches = array("i", [height * width for frames, height, width in grid.tolist() for _ in range(frames)])
+    return SequenceLengths(patches, patches)
+
 
 def document_lengths(rows: int, width: int, mask: Any, positions: Any, bounds: Any) -> tuple[list[int], list[int]]:
-    """(real lengths, lengths as the device runs them). See `records.Input` for the arguments."""
-    if type(mask) is tuple:
-        return [int(length) for length in mask if length], [width] * rows
-    if bounds is not None and np.ndim(bounds) == 2:
-        patches = [int(height * breadth) for frames, height, breadth in bounds for _ in range(frames)]
-        return patches, patches
+    """(real lengths, lengths as the device runs them), from those of three arrays that are not None.
+
+    `mask` is 0 for padding and may number the documents, `positions` restart with each, and `bounds` are their
+    cumulative lengths.
+    """
+    if positions is None and bounds is None and mask is not None:
+        sums = np.add.reduce(mask, 1).tolist()
+        if sum(sums) == np.count_nonzero(mask):  # all zeros and ones, so each row is one document
+            return [int(length) for length in sums if length], [width] * rows
 
     segments = np.ones((rows, width), dtype=bool) if mask is None else np.asarray(mask).reshape(rows, width)
     real = segments != 0

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from exporter.accounting.sequence_lengths import document_lengths
+from exporter.introspection.sequence_lengths import document_lengths
 
 WIDTH = 40
 packed_rows = st.lists(st.lists(st.integers(2, 10), min_size=1, max_size=4), min_size=1, max_size=4)
@@ -18,8 +18,7 @@ def padded(row, left=False):
 def test_padding_on_either_side(lengths, left, form):
     mask = form([padded([1] * length, left) for length in lengths])
     real = [length for length in lengths if length]
-    for given_as in (mask, tuple(lengths)):
-        assert document_lengths(len(lengths), WIDTH, given_as, None, None) == (real, [WIDTH] * len(lengths))
+    assert document_lengths(len(lengths), WIDTH, mask, None, None) == (real, [WIDTH] * len(lengths))
 
 
 @given(packed_rows, st.booleans())

@@ -1,0 +1,89 @@
+"""The work of the step in progress."""
+
+from collections.abc import Callable
+
+from exporter.core.records import ForwardCall, Loss, RunInfo, StepKind, StepRecord, UserStepCounts
+from exporter.recording.sampling import Sampler
+from exporter.runtime.errors import ErrorReporter
+
+MAX_STEP_BYTES = 16 * 2**20
+CALL_BYTES = 500  # of the records of one forward, its lengths apart
+MAX_EVAL_MODE_CALLS = 256
+TOO_LARGE = "forwards go by with no optimizer update; mark steps with exporter.step()"
+
+
+class OpenStep:
+    """The forwards and losses since the last step ended. `close` makes them a record, and begins the next."""
+
+    def __init__(self, sampler: Sampler, errors: ErrorReporter) -> None:
+        self.calls: list[ForwardCall] = []
+        self.eval_mode_calls: list[ForwardCall] = []  # made with gradients on, so training only if backward follows
+        self.ran_backward = False
+        self.incomplete = False
+        self.trainer_gives_loss = False  # so the model's own is not needed
+        self._sampler, self._errors = sampler, errors
+        self._model_losses: list[Loss] = []
+        self._trainer_losses: list[Loss] = []
+        self._after_backward: list[Callable[[], None]] = []
+        self._bytes_read_before = 0
+
+    def add_call(self, call: ForwardCall, bytes_read: int) -> None:
+        """`bytes_read` is the timeline's count."""
+        if not self.calls:
+            self._bytes_read_before = bytes_read
+        self.calls.append(call)
+        if CALL_BYTES * len(self.calls) + bytes_read - self._bytes_read_before > MAX_STEP_BYTES:
+            self.calls, self.incomplete = [], True
+            self.discard_losses()
+            self._errors.warn("no step", TOO_LARGE)
+
+    def add_eval_mode_call(self, call: ForwardCall) -> None:
+        self.eval_mode_calls = [*self.eval_mode_calls[-MAX_EVAL_MODE_CALLS:], call]
+
+    def drop_eval_mode_calls(self, model: int) -> None:
+        """The model is back in training mode with no backward in between, so they were an evaluation."""
+        self.eval_mode_calls = [call for call in self.eval_mode_calls if call.call_cost.model != model]
+
+    def confirm_eval_mode_calls(self) -> None:
+        self.calls, self.eval_mode_calls = self.calls + self.eval_mode_calls, []
+
+    def note_backward(self) -> None:
+        self.ran_backward = True
+        if self.eval_mode_calls:
+            self.confirm_eval_mode_calls()
+
+    def add_model_loss(self, loss: Loss) -> None:
+        self._model_losses.append(loss)
+
+    def add_trainer_loss(self, loss: Loss) -> None:
+        self.trainer_gives_loss = True
+        self._trainer_losses.append(loss)
+
+    def discard_losses(self) -> None:
+        self._model_losses, self._trainer_losses = [], []
+
+    def mark_incomplete(self) -> None:
+        """Some of the step's work was missed, so none of it is counted."""
+        self.incomplete = True
+
+    def after_backward(self, complete_cost: Callable[[], None]) -> None:
+        """Runs `complete_cost` as the step ends, when gradients show which weights were used."""
+        self._after_backward.append(complete_cost)
+
+    def close(self, run_info: RunInfo, user_counts: UserStepCounts | None, warm_up: bool) -> StepRecord:
+        while self._after_backward:
+            with self._errors.guard("trace"):
+                self._after_backward.pop(0)()
+        kind = StepKind.WARM_UP if warm_up else StepKind.STEADY
+        record = StepRecord(
+            self.calls,
+            self._trainer_losses or self._model_losses,
+            user_counts,
+            run_info,
+            StepKind.INCOMPLETE if self.incomplete and user_counts is None else kind,
+            self._sampler.compute.on,
+            self._sampler.waits.on,
+        )
+        self.calls, self.eval_mode_calls, self._model_losses, self._trainer_losses = [], [], [], []
+        self.ran_backward = self.incomplete = False
+        return record
