@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 from typing import Any
 
 from torch import nn
@@ -33,22 +33,21 @@ def _with_subclasses(*classes: type) -> Iterator[type]:
 
 def _instances_of(class_ids: set[int]) -> list[Any]:
     """Other threads must not run while the list of all objects exists: a tuple that one of them is still building
-    cannot be resized with a second reference to it. So no Python code runs from its making to its freeing, and no
-    collection either, which could run a finalizer.
+    cannot be resized with a second reference to it. Threads switch only in Python code, so the list is filled, searched
+    and emptied by built-in iterators in one call. A collection could run a finalizer, so there is none meanwhile.
     """
+    everything: list[Any] = []
+    fill = map(everything.extend, starmap(gc.get_objects, [()]))
+    # By type(), because isinstance() makes lazy proxies load what they stand for.
+    search = compress(everything, map(class_ids.__contains__, map(id, map(type, everything))))
+    empty = map(list.clear, [everything])
     collecting = gc.isenabled()
     try:
         gc.disable()
-        return list(_filter_by_class(chain.from_iterable(starmap(gc.get_objects, [()])), class_ids))
+        return list(chain(filter(None, fill), search, filter(None, empty)))
     finally:
         if collecting:
             gc.enable()
-
-
-def _filter_by_class(objects: Iterator[Any], class_ids: set[int]) -> Iterator[Any]:
-    # By type(), because isinstance() makes lazy proxies load what they stand for.
-    candidates, tested = tee(objects)
-    return compress(candidates, map(class_ids.__contains__, map(id, map(type, tested))))
 
 
 def scan() -> HeapScan:
