@@ -1,6 +1,7 @@
 """Hugging Face Accelerate."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from exporter.adapters.interface import Adapter, Args, GivesLoss, InPhase, Kwargs, Patch
@@ -12,10 +13,10 @@ def _loss(args: Args, kwargs: Kwargs) -> tuple[Any, float]:
     return given[0] if given else kwargs.get("loss"), 1 / divisor
 
 
-def _compute_dtype(model: Any) -> str | None:
+def _compute_dtype(modules: Sequence[Any]) -> str | None:
     """Accelerate enters autocast inside the forward, where it cannot be seen."""
     state: Any = sys.modules.get("accelerate.state")
-    if state is None or not any("_original_forward" in vars(module) for module in model.modules()):
+    if state is None or not any("_original_forward" in vars(module) for module in modules):
         return None
     precision = state.AcceleratorState._shared_state.get("_mixed_precision")
     return str(precision) if precision in ("bf16", "fp16", "fp8") else None

@@ -1,5 +1,6 @@
 """PyTorch's fully sharded data parallelism, in both its versions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from exporter.adapters.interface import Adapter, Patch, Role
@@ -7,8 +8,8 @@ from exporter.adapters.interface import Adapter, Patch, Role
 _GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 
 
-def _compute_dtype(model: Any) -> Any:
-    states = (module._get_fsdp_state() for module in model.modules() if hasattr(type(module), "_get_fsdp_state"))
+def _compute_dtype(modules: Sequence[Any]) -> Any:
+    states = (module._get_fsdp_state() for module in modules if hasattr(type(module), "_get_fsdp_state"))
     return next(
         filter(None, (getattr(getattr(state, "_mp_policy", None), "param_dtype", None) for state in states)), None
     )

@@ -74,11 +74,13 @@ class Adapter:
     class_name_prefix: str = ""  # that the library adds to the name of a model's class
 
     # Questions about a module.
-    compute_dtype: Callable[[Any], Any] | None = None  # where it is not that of the weights or of autocast
     is_own_reference: Callable[[Any], bool] | None = None  # it can also act as its own frozen reference model
     is_training_module: Callable[[Any], bool] | None = None  # it holds the training code, and calls its parts
     compiles_training_step: Callable[[Any], bool] | None = None  # so only a RunsForward patch sees its forward
     redirects_call: Callable[[Any], bool] | None = None  # this call of a training module is no forward
+
+    # Questions about all the modules of a model.
+    compute_dtype: Callable[[Sequence[Any]], Any] | None = None  # where it is not the weights' or autocast's
 
     # Questions about a parameter.
     parameter_shape: Callable[[Any], Sequence[int] | None] | None = None  # where it is stored in another

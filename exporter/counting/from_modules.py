@@ -7,7 +7,7 @@ and the tree says what is frozen or adapted. For any other model it is an estima
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -17,6 +17,9 @@ from exporter.flops.formula import Architecture, terms_of
 from exporter.flops.layers import AttentionShape
 from exporter.introspection import module_info
 from exporter.introspection.discovery import runs_its_model_once
+from exporter.introspection.memo import (
+    one_of_each_class,
+)
 from exporter.torch_compat import private_api
 
 _TOWERS = re.compile(r"vision(_tower|_model|_encoder)?|visual|audio_tower|multi_modal_projector|vpm|resampler")
@@ -28,6 +31,8 @@ _LAST = ("down_proj", "w2", "wo")
 
 @dataclass(frozen=True)
 class _WalkContext:
+    """Where in the model the walk is."""
+
     stream: str
     unit: Unit = "token"
     share: float = 1  # of the tokens that come here
@@ -39,7 +44,10 @@ class _WalkContext:
 
 
 class ModuleTreeCounter:
-    """Each `_visit` takes and returns whether the activations at that point need a gradient."""
+    """Counts a model's FLOPs by walking its modules.
+
+    Each `_visit` takes and returns whether the activations at that point need a gradient.
+    """
 
     def __init__(
         self,
@@ -54,7 +62,9 @@ class ModuleTreeCounter:
         self._config = module_info.config_of(root)
         self._causal = module_info.predicts_next_token(root)
         self._head = module_info.output_head(root)
-        self._pooled = any(re.search("(Sequence|Image)Class|MultipleChoice", type(m).__name__) for m in root.modules())
+        self._pooled = any(
+            re.search("(Sequence|Image)Class|MultipleChoice", type(m).__name__) for m in one_of_each_class(root)
+        )
         self._terms: list[Term] = []
         self._layer_weights: dict[int, float] = defaultdict(float)
         self._patch = 1 if patched_input else 0  # values of the media input in one of its tokens
@@ -146,6 +156,10 @@ class ModuleTreeCounter:
             return self._visit_attention(name, module, place, needs_grad, pairs) or after
         if macs := module_info.recurrence_macs(module):
             self._count(place, macs, 2 * (after or any(parameter.requires_grad for parameter in module.parameters())))
+        if not private_api.has_children(module):
+            return after
+        if name == "experts" and isinstance(module, nn.ModuleList):
+            return self._visit_experts(module, place, needs_grad) or after
         children = sorted(module_info.used_children(module), key=lambda item: item[0] not in _FIRST)
         side_by_side = name == "experts" or any(child in _SIDE_BY_SIDE for child, _ in children)
         for child_name, child in sorted(children, key=lambda item: side_by_side and item[0] in _LAST):
@@ -153,6 +167,17 @@ class ModuleTreeCounter:
                 child_name, child, place, needs_grad if side_by_side and child_name not in _LAST else after
             )
         return after
+
+    def _visit_experts(self, experts: nn.ModuleList, place: _WalkContext, needs_grad: bool) -> bool:
+        """A model can have tens of thousands, so those that are built alike are walked once."""
+        alike: dict[object, list[tuple[str, nn.Module]]] = defaultdict(list)
+        for name, expert in private_api.children(experts):
+            alike[module_info.build_of(expert)].append((name, expert))
+        results = [
+            self._visit(*group[0], replace(place, share=place.share * len(group)), needs_grad)
+            for group in alike.values()
+        ]
+        return any(results)
 
     def _place_of(self, name: str, module: nn.Module, place: _WalkContext) -> _WalkContext:
         if name == "prompt_encoder":
@@ -166,7 +191,7 @@ class ModuleTreeCounter:
             place = replace(place, in_head=True, unit=unit, stream=stream)
         if name == "experts":
             count = module_info.expert_count(module)
-            chosen = module_info.experts_per_token(*self._root.modules())
+            chosen = module_info.experts_per_token_in(self._root)
             place = replace(place, share=chosen / count if chosen and count else 1)
         if module_info.has_base_named(module, "CheckpointWrapper"):
             return replace(place, recomputed=True)
@@ -178,7 +203,7 @@ class ModuleTreeCounter:
         for name, child in private_api.children(module):
             inner = place
             if place.layer is None and not place.in_head and name.isdigit():
-                indices = (vars(part).get("layer_idx") for part in child.modules())
+                indices = (vars(part).get("layer_idx") for part in _within_layer(child))
                 inner = replace(
                     place,
                     layer=next((index for index in indices if type(index) is int), int(name)),
@@ -267,6 +292,14 @@ class ModuleTreeCounter:
         for child_name, child in later:
             needs_grad = self._visit(child_name, child, place, needs_grad)
         return needs_grad
+
+
+def _within_layer(module: nn.Module) -> Iterator[nn.Module]:
+    """The module and its parts, less its experts."""
+    yield module
+    for name, child in private_api.children(module):
+        if name != "experts":
+            yield from _within_layer(child)
 
 
 def _branches(name: str) -> str:

@@ -12,6 +12,10 @@ from exporter.counting.resolver import known_architecture
 from exporter.flops.cost import TEXT
 from exporter.introspection import libraries, module_info
 from exporter.introspection.heap import HeapScan
+from exporter.introspection.memo import (
+    modules_of,
+    parameters_of,
+)
 
 _TENSOR = ("tp", "tensor", "tensor_parallel", "mp", "model")
 _CONTEXT = ("cp", "context", "context_parallel", "sp")
@@ -46,7 +50,7 @@ def _tensor_degree(models: list[nn.Module]) -> int | None:
     degree = 1
     for model in models:
         sharded_by_fsdp = module_info.is_sharded(model)
-        for parameter in model.parameters():
+        for parameter in parameters_of(model):
             if not hasattr(parameter, "placements"):
                 continue
             dimensions = _dimensions(parameter.device_mesh)  # type: ignore[attr-defined]
@@ -68,7 +72,7 @@ def _tensor_degree(models: list[nn.Module]) -> int | None:
 
 
 def _looks_tensor_sharded(model: nn.Module) -> bool:
-    if any(map(module_info.is_shard, model.modules())):
+    if any(map(module_info.is_shard, modules_of(model))):
         return True
     known = known_architecture(model)
     return known is not None and ModuleTreeCounter(model, (TEXT,), known).narrower_than_config
@@ -78,7 +82,7 @@ def layout_of(
     models: list[nn.Module], given: Mapping[str, int] | None, world_size: int, seen: HeapScan
 ) -> ParallelLayout | None:
     """None where something suggests model parallelism that cannot be worked out."""
-    own = {id(module) for model in models for module in model.modules()}
+    own = {id(module) for model in models for module in modules_of(model)}
     stages = [stage.stage_index for stage in seen.stages if id(getattr(stage, "submod", None)) in own]
     first_stage = not stages or 0 in stages
     pipelined = bool(stages) or (given or {}).get("pipeline", 1) > 1
@@ -98,8 +102,8 @@ def layout_of(
 
 def _holds_input_layer(model: nn.Module) -> bool:
     """A later stage of a language model has no token table, or only the copy that its head is tied to."""
-    indices = [index for module in model.modules() if type(index := vars(module).get("layer_idx")) is int]
+    indices = [index for module in modules_of(model) if type(index := vars(module).get("layer_idx")) is int]
     if indices and min(indices) > 0:
         return False
-    attends = any(map(module_info.attention_size, model.modules())) or module_info.output_head(model) is not None
-    return any(map(module_info.is_embedding, model.modules())) or not attends
+    attends = any(map(module_info.attention_size, modules_of(model))) or module_info.output_head(model) is not None
+    return any(map(module_info.is_embedding, modules_of(model))) or not attends

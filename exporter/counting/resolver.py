@@ -20,6 +20,11 @@ from exporter.flops.cost import MEDIA, TEXT, ZERO_COST, Batch, CostModel, Term, 
 from exporter.flops.formula import Architecture, architecture_of
 from exporter.introspection import discovery, libraries, module_info
 from exporter.introspection.batch_inputs import InputSpec, find_streams, has_targets
+from exporter.introspection.memo import (
+    modules_of,
+    one_of_each_class,
+    parameters_of,
+)
 from exporter.runtime.errors import ErrorReporter
 from exporter.settings import Settings
 from exporter.torch_compat import private_api
@@ -46,7 +51,7 @@ def drop_unused_head(call_cost: CallCost, model: weakref.ref[nn.Module]) -> None
     weight = None if head is None else private_api.parameter_table(head).get("weight")
     if call_cost.cost is None or weight is None or not weight.requires_grad or libraries.hides_gradient(weight):
         return
-    if weight.grad is None and any(other.grad is not None for other in root.parameters()):
+    if weight.grad is None and any(other.grad is not None for other in parameters_of(root)):
         call_cost.cost = replace(
             call_cost.cost, terms=tuple(term for term in call_cost.cost.terms if term.unit != "logit")
         )
@@ -177,7 +182,7 @@ class CostResolver:
         """With a trace that is ready to begin, if the cost needs one."""
         self._has_targets = has_targets(arguments)
         entry = self._entries.setdefault(_key(inputs, needs_gradient), _CacheEntry())
-        if any(nn.parameter.is_lazy(parameter) for parameter in root.parameters()):
+        if any(nn.parameter.is_lazy(parameter) for parameter in parameters_of(root)):
             return self._call_cost(None), None
         entry.any_shape, entry.others = self._call_cost(None), None  # what stands if anything below fails
         if given := given_cost(root, [item.stream for item in inputs], self._settings):
@@ -213,13 +218,15 @@ class CostResolver:
     def _may_trace(self, root: nn.Module) -> bool:
         if not self._traces_left or self._tensor_parallel > 1:
             return False
-        return not any(
-            private_api.is_compiled(module)
-            or module_info.has_base_named(module, "ScriptModule", "DataParallel")
-            # In evaluation mode it has a fast path, which it leaves when watched, and so would change bits.
-            or (isinstance(module, nn.MultiheadAttention) and not module.training)
-            for module in root.modules()
-        )
+        if any(module_info.has_base_named(kind, "ScriptModule", "DataParallel") for kind in one_of_each_class(root)):
+            return False
+        # In evaluation mode it has a fast path, which it leaves when watched, and so would change bits.
+        if any(
+            isinstance(each, nn.MultiheadAttention) and not each.training
+            for each in module_info.attention_layers_of(root)
+        ):
+            return False
+        return not any(map(private_api.is_compiled, modules_of(root)))
 
     def _keep_untraced(self, entry: _CacheEntry, call_cost: CallCost) -> None:
         if entry.fallback is not None:  # earlier traces are better than the tree

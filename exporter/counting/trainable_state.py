@@ -6,6 +6,9 @@ from time import perf_counter
 
 from torch import nn
 
+from exporter.introspection.memo import (
+    modules_of,
+)
 from exporter.torch_compat import private_api
 
 ALWAYS_CHECKED_PARAMETERS = 64
@@ -18,13 +21,13 @@ class TrainableState:
     def __init__(self, root: nn.Module) -> None:
         self._slots = [
             (weakref.ref(module), name)
-            for module in root.modules()
+            for module in modules_of(root)
             for name, value in private_api.parameter_table(module).items()
             if value is not None
         ]
         switchable = [
             module
-            for module in root.modules()
+            for module in modules_of(root)
             if hasattr(type(module), "gradient_checkpointing") or "gradient_checkpointing" in vars(module)
         ]
         self._checkpointing = weakref.ref(switchable[-1]) if switchable else None

@@ -10,11 +10,18 @@ from torch import nn
 from exporter.introspection import libraries, module_info
 from exporter.introspection.batch_inputs import InputSpec
 from exporter.introspection.libraries import TRANSPARENT_WRAPPERS, WRAPPER_CLASSES
+from exporter.introspection.memo import (
+    modules_of,
+    one_of_each_class,
+    parameters_of,
+    remembered,
+)
 from exporter.torch_compat import private_api
 
 
+@remembered
 def size_of(module: nn.Module) -> int:
-    built = (parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
+    built = (parameter for parameter in parameters_of(module) if not nn.parameter.is_lazy(parameter))
     return sum(math.prod(module_info.logical_shape(parameter)) for parameter in built)
 
 
@@ -92,11 +99,12 @@ def _positional_names(module: nn.Module) -> tuple[str, ...]:
 
 
 def input_spec_of(module: nn.Module, split_by_context: bool) -> InputSpec:
-    modules = list(module.modules())
+    modules = modules_of(module)
     config = next(filter(None, map(module_info.config_of, modules)), None)
-    attention = [part for part in modules if "Attention" in type(part).__name__ or module_info.attention_size(part)]
-    convolves = any(map(module_info.is_convolution, modules))
-    has_embedding = any(map(module_info.is_embedding, modules))
+    kinds = one_of_each_class(module)
+    attention = any("Attention" in type(part).__name__ for part in kinds) or module_info.attention_layers_of(module)
+    convolves = any(map(module_info.is_convolution, kinds))
+    has_embedding = bool(module_info.embeddings_of(module))
     layered = [part for part in modules if isinstance(part, nn.MultiheadAttention | nn.RNNBase)]
     return InputSpec(
         names=_positional_names(module),
@@ -104,7 +112,7 @@ def input_spec_of(module: nn.Module, split_by_context: bool) -> InputSpec:
         has_attention=(bool(attention or layered) and not convolves)
         or (config is not None and not has_embedding and not convolves),
         encoder_decoder=bool(getattr(config, "is_encoder_decoder", False))
-        or any(isinstance(part, nn.Transformer) for part in modules),
+        or any(isinstance(part, nn.Transformer) for part in kinds),
         may_be_sequence_first=config is None,
         sequence_first=config is None and bool(layered) and not layered[0].batch_first,
         split_by_context=split_by_context,

@@ -21,8 +21,8 @@ def users_class_name(module: object) -> str:
     return name
 
 
-def compute_dtype(model: object) -> Any:
-    return next(filter(None, (each.compute_dtype and each.compute_dtype(model) for each in ADAPTERS)), None)
+def compute_dtype(modules: Sequence[object]) -> Any:
+    return next(filter(None, (each.compute_dtype and each.compute_dtype(modules) for each in ADAPTERS)), None)
 
 
 def is_own_reference(module: object) -> bool:

@@ -8,6 +8,12 @@ from torch import nn
 
 from exporter.flops.layers import AttentionShape, delta_rule_macs, state_space_macs
 from exporter.introspection import libraries
+from exporter.introspection.memo import (
+    modules_of,
+    named_modules_of,
+    one_of_each_class,
+    remembered,
+)
 from exporter.torch_compat import private_api
 
 QUERY_NAMES = re.compile(r"(q|query|wq|to_q|w_q)(_[ab])?(_proj|_lin)?")
@@ -18,7 +24,19 @@ FUSED_NAMES = re.compile(r"c_attn|(to_|w|linear_)?qkv(_proj)?|query_key_value|w_
 OUT_NAMES = re.compile(r"o|wo|w_o|(o|out|output|c|linear)_proj|out_lin|to_out|proj|dense|out|output")
 _NOT_A_MATRIX = re.compile(r"bias|A_log|(^|_)pos|token|embedding_A|gamma|scale|time_|table")
 _SHARD_CLASSES = re.compile(r"(Column|Row|Vocab|Colwise|Rowwise|Tensor)Parallel|LinearAllreduce|ParallelLinear")
+_HEAD_NAME = re.compile(r"(^|\.)(lm_head|embed_out)(\.base_layer)?$")
+_IN_BLOCK = re.compile(r"\.\d+\.")
+_RECURRENT_CLASSES = re.compile(r"Mixer|Mamba|Delta|L(inear|ightning)Att|LSTM")
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _TOP_K_FIELDS = ("num_experts_per_tok", "moe_topk", "moe_k", "moe_top_k", "top_k_experts", "num_experts_per_token")
+
+
+def attribute(module: nn.Module, name: str) -> Any:
+    """None if it lacks it. A plain module raises then, which is slow over thousands of them; a wrapper may delegate."""
+    kind = type(module)
+    if kind.__getattr__ is nn.Module.__getattr__ and name not in vars(module) and not hasattr(kind, name):
+        return None
+    return getattr(module, name, None)
 
 
 def positive_int_attr(owner: object, *names: str) -> int:
@@ -34,7 +52,10 @@ def positive_int_attr(owner: object, *names: str) -> int:
 
 def has_base_named(thing: object, *class_names: str) -> bool:
     """Like isinstance, for classes of packages that may not be installed."""
-    return any(base.__name__ in class_names for base in type(thing).__mro__)
+    for base in type(thing).__mro__:  # noqa: SIM110, a generator takes twice as long
+        if base.__name__ in class_names:
+            return True
+    return False
 
 
 def is_library_model(module: nn.Module) -> bool:
@@ -42,17 +63,23 @@ def is_library_model(module: nn.Module) -> bool:
     return has_base_named(module, *libraries.MODEL_CLASSES)
 
 
+@remembered
 def is_sharded(root: nn.Module) -> bool:
-    return any(has_base_named(module, *libraries.SHARDING_CLASSES) for module in root.modules())
+    return any(has_base_named(module, *libraries.SHARDING_CLASSES) for module in one_of_each_class(root))
 
 
 def config_of(module: nn.Module) -> Any:
-    config = getattr(module, "config", None)
+    config = attribute(module, "config")
     return config if isinstance(getattr(config, "model_type", None), str) else None
 
 
 def is_embedding(module: nn.Module) -> bool:
-    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or bool(positive_int_attr(module, "num_embeddings"))
+    return isinstance(module, _EMBEDDINGS) or bool(positive_int_attr(module, "num_embeddings"))
+
+
+@remembered
+def embeddings_of(root: nn.Module) -> list[nn.Module]:
+    return list(filter(is_embedding, modules_of(root)))
 
 
 def is_convolution(module: nn.Module) -> bool:
@@ -129,13 +156,27 @@ def used_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, child) for name, child in children if not (copied and name == "original_module")]
 
 
-def experts_per_token(*owners: object) -> int:
+@remembered
+def experts_per_token_in(root: nn.Module) -> int:
+    return experts_per_token(*modules_of(root))
+
+
+def experts_per_token(*owners: nn.Module) -> int:
     for owner in owners:
-        config = getattr(owner, "config", None)
+        config = attribute(owner, "config")
         config = getattr(config, "text_config", None) or config
-        if chosen := positive_int_attr(owner, "top_k", *_TOP_K_FIELDS) or positive_int_attr(config, *_TOP_K_FIELDS):
+        if chosen := positive_int_attr(owner, "top_k", *_TOP_K_FIELDS) or (
+            config is not None and positive_int_attr(config, *_TOP_K_FIELDS)
+        ):
             return chosen
     return 0
+
+
+def build_of(module: nn.Module) -> object:
+    """Equal for modules of the same classes, with weights of the same shapes that are trained alike."""
+    table = private_api.parameter_table(module)
+    weights = [(name, each.shape, each.requires_grad) for name, each in table.items() if each is not None]
+    return type(module), *weights, *[(name, build_of(child)) for name, child in private_api.children(module)]
 
 
 def expert_count(experts: nn.Module) -> int:
@@ -149,7 +190,7 @@ def expert_count(experts: nn.Module) -> int:
 def recurrence_macs(module: nn.Module) -> int:
     """One token's multiply-adds with the state of a state-space or linear-attention layer; 0 for any other module."""
     name = type(module).__name__
-    if "Mixer" not in name and not re.search(r"Mamba|Delta|L(inear|ightning)Att|LSTM", name):
+    if not _RECURRENT_CLASSES.search(name):
         return 0
     if state := positive_int_attr(module, "ssm_state_size", "d_state"):
         size = state * positive_int_attr(module, "intermediate_size", "d_ssm", "d_inner")
@@ -178,7 +219,11 @@ def attention_size(module: nn.Module) -> tuple[int, int] | None:
     """The multiply-adds of one pair in (scores, values), if the module is an attention layer."""
     if isinstance(module, nn.MultiheadAttention):
         return module.embed_dim, module.embed_dim
-    if isinstance(module, nn.ModuleList | nn.Sequential) or recurrence_macs(module):
+    if (
+        not private_api.has_children(module)
+        or isinstance(module, nn.ModuleList | nn.Sequential)
+        or recurrence_macs(module)
+    ):
         return None
     queries = values = 0
     for name, child in private_api.children(module):
@@ -199,6 +244,11 @@ def attention_size(module: nn.Module) -> tuple[int, int] | None:
     return queries, values or queries
 
 
+@remembered
+def attention_layers_of(root: nn.Module) -> list[nn.Module]:
+    return list(filter(attention_size, modules_of(root)))
+
+
 def attention_window(module: nn.Module, config: Any) -> int | None:
     if "sliding_window" in vars(module):
         return positive_int_attr(module, "sliding_window") or None
@@ -217,8 +267,11 @@ def says_causal(module: nn.Module) -> bool | None:
         if isinstance(flag := vars(module).get(name), bool):
             return flag
     triangular = any(
-        buffer.ndim >= 2 and buffer.shape[-1] == buffer.shape[-2] > 1 and re.search(r"bias$|mask|tril", name)
-        for name, buffer in module.named_buffers(recurse=False)
+        buffer is not None
+        and buffer.ndim >= 2
+        and buffer.shape[-1] == buffer.shape[-2] > 1
+        and re.search(r"bias$|mask|tril", name)
+        for name, buffer in private_api.buffer_table(module).items()
     )
     return True if triangular or "Causal" in type(module).__name__.replace("ForCausal", "") else None
 
@@ -231,9 +284,10 @@ def attention_pairs(module: nn.Module, config: Any, causal_by_default: bool) -> 
     return AttentionShape(*size, causal_by_default if causal is None else causal, attention_window(module, config))
 
 
+@remembered
 def token_table(root: nn.Module) -> tuple[int, int]:
     """(entries, width) of the largest lookup, or of the one that a transformers model names."""
-    tables = [module for module in root.modules() if is_embedding(module)]
+    tables = embeddings_of(root)
     vocabulary = positive_int_attr(config_of(root), "vocab_size")
     sizes = [
         (positive_int_attr(table, "num_embeddings"), positive_int_attr(table, "embedding_dim")) for table in tables
@@ -241,21 +295,23 @@ def token_table(root: nn.Module) -> tuple[int, int]:
     return next((size for size in sizes if size[0] == vocabulary), max(sizes, default=(0, 0)))
 
 
+@remembered
 def output_head(root: nn.Module) -> nn.Module | None:
     """The linear layer that scores the vocabulary."""
-    vocabularies = {positive_int_attr(module, "num_embeddings") for module in root.modules()}
-    layers: list[tuple[str, nn.Module, tuple[int, int]]]
-    layers = [(name, module, shape) for name, module in root.named_modules() if (shape := linear_shape(module))]
-    for name, module, _ in layers:
-        if re.search(r"(^|\.)(lm_head|embed_out)(\.base_layer)?$", name):
+    for name, module in named_modules_of(root):
+        if _HEAD_NAME.search(name) and linear_shape(module):
             return module
-    outside_blocks = [(module, shape) for name, module, shape in layers if not re.search(r"\.\d+\.", name)]
-    return next((module for module, shape in reversed(outside_blocks) if shape[1] in vocabularies), None)
+    vocabularies = {positive_int_attr(module, "num_embeddings") for module in embeddings_of(root)}
+    for name, module in reversed(named_modules_of(root)) if vocabularies else ():
+        if not _IN_BLOCK.search(name) and (shape := linear_shape(module)) and shape[1] in vocabularies:
+            return module
+    return None
 
 
+@remembered
 def predicts_next_token(root: nn.Module) -> bool:
     """The default for attention layers that do not say whether they are causal."""
-    for module in root.modules():
+    for module in modules_of(root) if any(map(is_library_model, one_of_each_class(root))) else ():
         if (config := config_of(module)) is not None and is_library_model(module):
             if getattr(config, "is_encoder_decoder", False):
                 return False

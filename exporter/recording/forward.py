@@ -14,6 +14,9 @@ from exporter.core.phases import INFERENCE_PHASES
 from exporter.core.records import BatchInput, CallCost, ForwardCall, Loss
 from exporter.counting.resolver import CostResolver, PendingTrace, drop_unused_head
 from exporter.introspection import batch_inputs, libraries
+from exporter.introspection.memo import (
+    one_look,
+)
 from exporter.recording.model_registry import ModelRegistry, TrackedModule
 from exporter.recording.open_step import OpenStep
 from exporter.recording.phase_tracker import PhaseTracker
@@ -63,8 +66,11 @@ class ForwardRecorder:
             and phases.enclosing not in INFERENCE_PHASES
             and (tracked.is_trained or _any_gradient(token))
         ):
-            resolver = tracked.resolver or self._models.build_resolver(tracked, module)
-            token.call = self._call_of(token, tracked, resolver)
+            if tracked.resolver is not None:
+                token.call = self._call_of(token, tracked, tracked.resolver)
+            else:
+                with one_look():
+                    token.call = self._call_of(token, tracked, self._models.build_resolver(tracked, module))
         if token.call is None:
             if get_ident() != phases.thread:
                 return
@@ -104,9 +110,12 @@ class ForwardRecorder:
         others = () if text else batch_inputs.other_sizes(inputs, arguments)
         if (call_cost := resolver.known_cost(inputs, needs_gradient, others, is_plain_text=text is not None)) is None:
             root = token.module if (model := tracked.root()) is None else model
-            if tracked.is_trained:
-                self._models.run.update_model(root)
-            call_cost, token.trace = resolver.new_cost(root, inputs, needs_gradient, others, arguments, token.compiled)
+            with one_look():
+                if tracked.is_trained:
+                    self._models.run.update_model(root)
+                call_cost, token.trace = resolver.new_cost(
+                    root, inputs, needs_gradient, others, arguments, token.compiled
+                )
             if token.trace is None and token.module is not root:
                 self._step.after_backward(partial(drop_unused_head, call_cost, tracked.root))
         return ForwardCall(call_cost, inputs)

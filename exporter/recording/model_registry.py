@@ -10,6 +10,10 @@ from torch import nn
 from exporter.core.records import CallCost, ForwardCall
 from exporter.counting.resolver import CostResolver, cost_without_forward
 from exporter.introspection import discovery, heap, libraries, module_info
+from exporter.introspection.memo import (
+    one_look,
+    parameters_of,
+)
 from exporter.recording.run_info import RunInfoBuilder
 from exporter.runtime.errors import ErrorReporter
 from exporter.settings import Settings
@@ -23,7 +27,7 @@ class TrackedModule:
 
     def __init__(self, module: nn.Module, root: nn.Module, on_freed: Callable[[object], object]) -> None:
         self.module, self.root = weakref.ref(module, on_freed), weakref.ref(root)
-        self.parameters = frozenset(map(id, root.parameters()))
+        self.parameters = frozenset(map(id, parameters_of(root)))
         self.is_training_module = libraries.is_training_module(module)
         self.is_trained = False  # an optimizer updates it, which a teacher's does not
         self.was_in_training_mode = False  # in any call so far
@@ -54,6 +58,7 @@ class ModelRegistry:
     def roots(self) -> list[nn.Module]:
         return [root for reference in self._roots if (root := reference()) is not None]
 
+    @one_look()
     def add(self, model: nn.Module, parameters: set[int] | None) -> None:
         """Tracks `model`. Its parts that hold any of `parameters` are trained; with None, all of them are."""
         for module, root in discovery.forward_roots(model):
@@ -61,7 +66,7 @@ class ModelRegistry:
                 # The callback is not Python code, in which a signal handler could run and its exception be lost.
                 self.tracked[key] = TrackedModule(module, root, partial(self.tracked.pop, key))
             self._wrap_class(type(module))
-            if parameters is None or not parameters.isdisjoint(map(id, root.parameters())):
+            if parameters is None or not parameters.isdisjoint(map(id, parameters_of(root))):
                 self._mark_trained(self.tracked[key])
         if (parameters is None or parameters) and not any(known is model for known in self.roots()):
             self._roots = [*map(weakref.ref, self.roots()), weakref.ref(model)]
@@ -74,13 +79,14 @@ class ModelRegistry:
         if not tracked.is_trained:
             tracked.is_trained, tracked.resolver = True, None
 
+    @one_look()
     def find(self, optimizer: torch.optim.Optimizer, whole_heap: bool) -> bool:
         """Tracks the models that `optimizer` trains. Returns whether any of them was not tracked before."""
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         parameters = set(map(id, tensors))
         before = {key for key, tracked in self.tracked.copy().items() if tracked.is_trained}
-        owners = [root for root in self.roots() if not parameters.isdisjoint(map(id, root.parameters()))]
-        if owners and not whole_heap and parameters <= {id(each) for root in owners for each in root.parameters()}:
+        owners = [root for root in self.roots() if not parameters.isdisjoint(map(id, parameters_of(root)))]
+        if owners and not whole_heap and parameters <= {id(each) for root in owners for each in parameters_of(root)}:
             for tracked in self.tracked.copy().values():
                 if not parameters.isdisjoint(tracked.parameters):
                     self._mark_trained(tracked)
@@ -94,7 +100,7 @@ class ModelRegistry:
         others = []
         for root in seen.roots:
             with self._errors.guard("discovery"):
-                if not parameters.isdisjoint(map(id, root.parameters())):
+                if not parameters.isdisjoint(map(id, parameters_of(root))):
                     self.add(root, parameters)
                 elif any(True for _ in root.children()) and id(root) not in self.tracked:
                     others.append(root)
@@ -108,6 +114,7 @@ class ModelRegistry:
         if not self._described:
             self._describe(heap.HeapScan(), [])
 
+    @one_look()
     def _describe(self, seen: heap.HeapScan, fallback_devices: list[torch.device]) -> None:
         self._described, self._cost_without_forward = True, None
         self.run.update(self.roots(), seen, fallback_devices)
@@ -128,6 +135,7 @@ class ModelRegistry:
         )
         return tracked.resolver
 
+    @one_look()
     def cost_without_forward(self) -> CallCost | None:
         """What a token costs, for a step whose forwards were not seen."""
         if self._cost_without_forward is None:
@@ -147,7 +155,7 @@ class ModelRegistry:
             model = tracked.model()
             if model is None or not seen.isdisjoint(tracked.parameters) or module_info.is_embedding(model):
                 continue
-            if any(each.ndim > 1 and each.grad is not None for each in model.parameters()):
+            if any(each.ndim > 1 and each.grad is not None for each in parameters_of(model)):
                 self.run.note_missed_work()
                 name = type(model).__name__
                 self._errors.warn("unseen", f'{name} is trained but its calls are not seen, so flops_source="estimate"')

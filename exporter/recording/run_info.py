@@ -12,6 +12,11 @@ from exporter.devices.hardware import HardwareLookup, default_device
 from exporter.devices.peaks import short_dtype
 from exporter.introspection import discovery, libraries, module_info
 from exporter.introspection.heap import HeapScan
+from exporter.introspection.memo import (
+    modules_of,
+    one_of_each_class,
+    parameters_of,
+)
 from exporter.runtime.errors import ErrorReporter
 from exporter.settings import Settings
 from exporter.torch_compat import private_api
@@ -50,7 +55,7 @@ class RunInfoBuilder:
         """`roots` are the trained models."""
         world_size = self._world_size()
         self.distributed = world_size > 1
-        own = {id(module) for root in roots for module in root.modules()} if seen.trainers else set()
+        own = {id(module) for root in roots for module in modules_of(root)} if seen.trainers else set()
         for trainer in filter(None, map(libraries.describe_trainer, seen.trainers)):
             if id(trainer.model) in own:
                 self.under_trainer, self._trainer_uses_cross_entropy = True, trainer.loss_is_cross_entropy
@@ -101,21 +106,21 @@ def _may_be_offloaded(roots: list[nn.Module]) -> bool:
 
 
 def devices_of(roots: list[nn.Module]) -> list[torch.device]:
-    devices = [parameter.device for root in roots for parameter in root.parameters()]
+    devices = [parameter.device for root in roots for parameter in parameters_of(root)]
     for root in roots:
-        for module in root.modules():
+        for module in modules_of(root):
             if isinstance(module, nn.DataParallel) and devices:
                 devices += [torch.device(devices[0].type, index) for index in module.device_ids]
     return devices
 
 
 def _compute_dtype(model: nn.Module) -> str:
-    weights = [each for each in model.parameters() if not nn.parameter.is_lazy(each) and each.is_floating_point()]
-    if any("Float8" in type(module).__name__ for module in model.modules()):
+    weights = [each for each in parameters_of(model) if not nn.parameter.is_lazy(each) and each.is_floating_point()]
+    if any("Float8" in type(module).__name__ for module in one_of_each_class(model)):
         return "fp8"
     if not weights:
         return ""
     largest = max(weights, key=lambda parameter: parameter.numel())
     if largest.device.type != "meta" and torch.is_autocast_enabled(largest.device.type):
         return short_dtype(torch.get_autocast_dtype(largest.device.type))
-    return short_dtype(libraries.compute_dtype(model) or largest.dtype)
+    return short_dtype(libraries.compute_dtype(modules_of(model)) or largest.dtype)

@@ -28,6 +28,7 @@ is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 graph_task_id: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -1)  # -1 outside backward
 # Not None or False while dynamo would compile the next frame. Only a frame that it skips can ask.
 compile_callback: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", lambda: None)
+without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 _CAN_SKIP_CALLEES = hasattr(_frames, "set_code_exec_strategy")
 
 
@@ -216,9 +217,17 @@ def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return ((name, child) for name, child in list(module._modules.items()) if child is not None)
 
 
+def has_children(module: nn.Module) -> bool:
+    return bool(module._modules)
+
+
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """The module's own live table, which still holds the right tensors after sharding swaps them."""
     return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -37,6 +37,11 @@ def is_once_per_row(matrix: WeightRef) -> bool:
     )
 
 
+def holds_gradient(module: nn.Module) -> bool:
+    own = private_api.parameter_table(module).values()
+    return any(parameter is not None and parameter.is_leaf and parameter.grad is not None for parameter in own)
+
+
 def got_gradient(matrix: WeightRef) -> bool:
     """Whether the step's backward reached a weight that the forward seemed not to multiply."""
     parameter = private_api.parameter_table(matrix.module).get(matrix.name)

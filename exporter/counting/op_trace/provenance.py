@@ -9,6 +9,10 @@ from torch import Tensor, nn
 
 from exporter.flops.cost import DECODER, MEDIA, TEXT
 from exporter.introspection import module_info
+from exporter.introspection.memo import (
+    modules_of,
+    named_modules_of,
+)
 from exporter.torch_compat import private_api
 
 STREAM_BITS = {DECODER: 1, TEXT: 2, MEDIA: 4}  # a tensor made from several belongs to the first
@@ -69,32 +73,47 @@ class TensorProvenance:
     """Follows each tensor of one forward back to the inputs and weights that it was made from."""
 
     def __init__(self, root: nn.Module) -> None:
-        self.matrices: dict[int, list[WeightRef]] = {}  # by the id of their module
-        self._modules = list(root.modules())
+        self.paths = {id(module): path for path, module in named_modules_of(root)}
+        self.references = list(map(weakref.ref, modules_of(root)))
+        self._matrices: dict[int, list[WeightRef]] = {}  # by the id of their module, once it has been asked about
+        self._modules = modules_of(root)
+        self._holders: dict[int, tuple[nn.Module, ...]] = {}  # of each parameter, by its id
+        for module in self._modules:
+            for parameter in private_api.parameter_table(module).values():
+                self._holders[id(parameter)] = (
+                    (*self._holders.get(id(parameter), ()), module) if parameter is not None else ()
+                )
         # Parameters are held strongly: torch refuses to swap a tensor that has a weak reference.
         self._parameters: dict[int, tuple[Tensor, TensorSource]] = {}
         self._others: dict[int, tuple[weakref.ref[Tensor], TensorSource]] = {}
-        for path, module in root.named_modules():
+
+    def release(self) -> None:
+        """Lets go of the model and its tensors. Only `matrices_of` and `references` are of use afterwards."""
+        self._modules, self._holders, self._parameters, self._others = [], {}, {}, {}
+
+    def matrices_of(self, module: nn.Module) -> list[WeightRef]:
+        if (key := id(module)) not in self._matrices:
+            if key not in self.paths:
+                return []
             names = (
                 ["weight"] if module_info.linear_shape(module) else [name for name, _ in module_info.matrices(module)]
             )
-            self.matrices[id(module)] = [
-                WeightRef(weakref.ref(module), name, f"{path}.{name}".lstrip(".")) for name in names
+            self._matrices[key] = [
+                WeightRef(weakref.ref(module), name, f"{self.paths[key]}.{name}".lstrip(".")) for name in names
             ]
-        for module in root.modules():
-            self.learn_weights(module)
-
-    def release(self) -> None:
-        """Lets go of the model and its tensors. Only `matrices` is of use afterwards."""
-        self._modules, self._parameters, self._others = [], {}, {}
+        return self._matrices[key]
 
     def learn_weights(self, module: nn.Module) -> None:
-        """Again as each module is called, since sharding swaps its tensors just before."""
-        for matrix in self.matrices.get(id(module), ()):
+        """As each module is called, since sharding swaps its tensors just before."""
+        for matrix in self.matrices_of(module):
             tensor = private_api.parameter_table(module).get(matrix.name, vars(module).get(matrix.name))
             if isinstance(tensor, Tensor):
-                sharing = self._parameters[id(tensor)][1].weights if id(tensor) in self._parameters else frozenset()
+                known = self._parameters.get(id(tensor))
+                sharing = known[1].weights if known else frozenset()
                 self._parameters[id(tensor)] = tensor, TensorSource(0, sharing | {matrix}, tensor.requires_grad)
+                for other in () if known else self._holders.get(id(tensor), ()):
+                    if other is not module:  # the weight is tied
+                        self.learn_weights(other)
 
     def of(self, tensor: Tensor) -> TensorSource:
         if id(tensor) in self._parameters:
@@ -103,10 +122,9 @@ class TensorProvenance:
         if held is not None and held[0]() is tensor:
             return held[1] if held[1].gradient or not tensor.requires_grad else held[1]._replace(gradient=True)
         if isinstance(tensor, nn.Parameter):
-            if tensor.ndim > 1:
-                for module in self._modules:
-                    if any(own is tensor for own in private_api.parameter_table(module).values()):
-                        self.learn_weights(module)
+            for module in self._holders.get(id(tensor), self._modules if tensor.ndim > 1 else ()):
+                if any(own is tensor for own in private_api.parameter_table(module).values()):
+                    self.learn_weights(module)
             origin = TensorSource(0, frozenset((None,)), tensor.requires_grad)
             return self._parameters.setdefault(id(tensor), (tensor, origin))[1]
         return TensorSource(gradient=tensor.requires_grad)

@@ -23,6 +23,10 @@ from exporter.counting.op_trace.provenance import (
 from exporter.counting.op_trace.scaling import InputShape, TracedMatmul
 from exporter.flops.cost import DECODER, MEDIA, TEXT
 from exporter.introspection import module_info
+from exporter.introspection.memo import (
+    modules_of,
+    one_of_each_class,
+)
 from exporter.torch_compat import private_api
 from exporter.torch_compat.patcher import Patcher
 
@@ -63,15 +67,14 @@ class ForwardTracer(TorchFunctionMode):
         self.saw_all = False  # since it began, it has met neither compiled code nor an error
         self._extents, self._on_error = extents, on_error
         self._config = module_info.config_of(root)
-        self._paths = {id(module): path for path, module in root.named_modules()}
         self._provenance = TensorProvenance(root)
-        self._attends = {id(module) for module in root.modules() if module_info.attention_size(module)}
+        self._attends = set(map(id, module_info.attention_layers_of(root)))
         self._head_id = id(module_info.output_head(root))
-        self._chosen_experts = module_info.experts_per_token(*root.modules())
-        if any(module_info.is_library_model(module) for module in root.modules()):
+        self._chosen_experts = module_info.experts_per_token_in(root)
+        if any(module_info.is_library_model(module) for module in one_of_each_class(root)):
             self._causal, self._masks_tell = module_info.predicts_next_token(root), False
         else:
-            self._causal, self._masks_tell = any(map(module_info.says_causal, root.modules())), True
+            self._causal, self._masks_tell = any(map(module_info.says_causal, modules_of(root))), True
         for tensor in tensors_in(others):
             self._provenance.tag(tensor, TensorSource(ACTIVATION))
             if self._masks_tell and TEXT in extents and tensor.shape[-2:] == (extents[TEXT].width,) * 2:
@@ -114,7 +117,8 @@ class ForwardTracer(TorchFunctionMode):
     def _safely(self, look: Callable[..., None], *args: Any) -> None:
         if self._watching and self.saw_all:
             try:
-                look(*args)
+                with private_api.without_function_modes():  # or the tracer would trace its own questions
+                    look(*args)
             except Exception as error:
                 self.saw_all = False
                 self._on_error(error)
@@ -143,7 +147,7 @@ class ForwardTracer(TorchFunctionMode):
             self._layers = layer = self._layers + 1
         source = next((tensor for tensor in tensors_in(inputs) if tensor.is_floating_point()), None)
         recurrent = bool(outer and outer.recurrent) or bool(module_info.recurrence_macs(module))
-        path = self._paths.get(id(module), "")
+        path = self._provenance.paths.get(id(module), "")
         self._scopes.append(_Scope(module, path, source, layer, recurrent, len(self.products), len(self.uncertain_ops)))
 
     def _leave(self, output: Any) -> None:
@@ -154,7 +158,7 @@ class ForwardTracer(TorchFunctionMode):
         covered = False
         if scope.source is not None and scope.source.ndim:
             rows = scope.source.numel() // max(scope.source.shape[-1], 1)
-            own = list(filter(fused_kernels.is_once_per_row, self._provenance.matrices.get(id(module), ())))
+            own = list(filter(fused_kernels.is_once_per_row, self._provenance.matrices_of(module)))
             shown = bool(own) and any(seen.kind == "weight" for seen in self.products[scope.products_before :])
             for matrix in own:
                 if not shown:
@@ -167,7 +171,7 @@ class ForwardTracer(TorchFunctionMode):
                 TracedMatmul("weight", macs * self._tokens(stream), 2 * flows, self._recomputed(), stream)
             )
             for part in module.modules():
-                for matrix in self._provenance.matrices.get(id(part), ()):
+                for matrix in self._provenance.matrices_of(part):
                     if not matrix.counted:
                         self._count_hidden(matrix, stream, flows)
         elif id(module) in self._attends and not any(
@@ -324,15 +328,17 @@ class ForwardTracer(TorchFunctionMode):
     def finish(self) -> None:
         """After backward. It bills the weights that were used outside the forward, as a head is by a fused loss."""
         decided = [replace(seen, causal=self._causal) if seen.causal is None else seen for seen in self.products]
-        modules = [matrix.reference() for matrices in self._provenance.matrices.values() for matrix in matrices]
-        if any(module is None for module in modules):  # the user has dropped the model, or a part of it
+        modules = [module for reference in self._provenance.references if (module := reference()) is not None]
+        if len(modules) < len(self._provenance.references):  # the user has dropped the model, or a part of it
             self.products = decided
             return
         self.products = fused_kernels.without_unused_gradients(decided)
         stream = next(name for name in STREAM_BITS if name in self._extents)
-        for matrices in self._provenance.matrices.values():
-            for matrix in matrices:
-                is_head = id(matrix.module) == self._head_id
+        for module in modules:
+            is_head = id(module) == self._head_id
+            for matrix in (
+                self._provenance.matrices_of(module) if is_head or fused_kernels.holds_gradient(module) else ()
+            ):
                 if matrix.counted or not (
                     fused_kernels.got_gradient(matrix) or (is_head and not module_info.is_trained(matrix.module))
                 ):

@@ -91,7 +91,7 @@ def sizing_by_building(name: str, seq_length: int, trust_remote_code: bool) -> M
     }
     for parameter in model.parameters():
         parameters[owners[id(parameter)]] += parameter.numel()
-    chosen = module_info.experts_per_token(*model.modules())
+    chosen = module_info.experts_per_token_in(model)
     for path, module in model.named_modules():
         if chosen and path.endswith(".experts") and (count := module_info.expert_count(module)):
             idle += sum(parameter.numel() for parameter in module.parameters()) // count * (count - chosen)
