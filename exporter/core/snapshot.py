@@ -1,9 +1,15 @@
 """Everything that the agent knows at one moment."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 STEP_BUCKETS_SECONDS = (0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 256.0)
+
+
+def _live(**default: Any) -> Any:
+    """A field that means something only while the rank is running and has been heard from lately."""
+    return field(**(default or {"default": None}), metadata={"live": True})
 
 
 @dataclass(frozen=True)
@@ -16,17 +22,17 @@ class Snapshot:
     state: str
 
     # Over the last minute.
-    mfu: float | None = None
-    hfu: float | None = None
-    achieved_flops_per_second: float | None = None
+    mfu: float | None = _live()
+    hfu: float | None = _live()
+    achieved_flops_per_second: float | None = _live()
     peak_flops_per_second: float | None = None
-    tokens_per_second: float | None = None
-    samples_per_second: float | None = None
+    tokens_per_second: float | None = _live()
+    samples_per_second: float | None = _live()
     step_seconds: float | None = None
-    goodput: float | None = None
-    padding_share: float | None = None
-    recomputation_share: float | None = None
-    implausible: bool | None = None
+    goodput: float | None = _live()
+    padding_share: float | None = _live()
+    recomputation_share: float | None = _live()
+    implausible: bool | None = _live()
     unavailable: str | None = None
 
     # Since the start.
@@ -50,11 +56,16 @@ class Snapshot:
     last_step_timestamp: float | None = None
     failure: str | None = None  # an exception's class, a signal, an exit code, or "killed"
     failure_timestamp: float | None = None
-    sync_waiting: bool | None = None
-    loss: float | None = None
-    perplexity: float | None = None
+    sync_waiting: bool | None = _live()
+    loss: float | None = _live()
+    perplexity: float | None = _live()
     devices: int | None = None
     info: Mapping[str, str] = field(default_factory=dict)
-    gpus: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # readings by UUID
-    gpu_throttling: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # 1 or 0 by UUID and reason
-    process: Mapping[str, float] = field(default_factory=dict)
+    gpus: Mapping[str, Mapping[str, float]] = _live(default_factory=dict)  # readings by UUID
+    gpu_throttling: Mapping[str, Mapping[str, float]] = _live(default_factory=dict)  # 1 or 0 by UUID and reason
+    process: Mapping[str, float] = _live(default_factory=dict)
+
+
+def without_live_fields(snapshot: Snapshot) -> Snapshot:
+    blank = Snapshot("", 0, 0, "")
+    return replace(snapshot, **{each.name: getattr(blank, each.name) for each in fields(blank) if each.metadata})

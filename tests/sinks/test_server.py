@@ -75,6 +75,17 @@ def test_one_port_serves_every_rank_through_hangs_crashes_and_takeovers(host):
     assert [sample.labels["rank"] for sample in alive] == ["4", "0", "1", "2"]
 
 
+def test_ranks_killed_with_the_serving_rank_have_failed_and_a_stopped_one_has_not(host):
+    host.job(4)
+    Scrape(host.port)  # which is answered only after the ranks have been told of the one before
+    for rank in (1, 2):
+        host.processes[rank].send_signal(signal.SIGSTOP)
+    for rank in (0, 1):
+        host.processes[rank].kill()
+    scrape = host.shows({0: "failed", 1: "failed", 2: "training", 3: "training"}, seconds=20)
+    assert scrape.causes() == {0: "killed", 1: "killed"} and not scrape.all("training_mfu_ratio", rank=2)
+
+
 @pytest.mark.parametrize("raises_first", [True, False])
 def test_a_kill_is_dated_before_an_error_unless_a_scrape_saw_it_outlive_that(host, raises_first):
     host.job(3)

@@ -3,67 +3,110 @@
 import json
 import time
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
 
-from exporter.core.snapshot import Snapshot
+import psutil
+
+from exporter.core.snapshot import Snapshot, without_live_fields
 
 ENDED = ("finished", "failed")
 STALE_SECONDS = 5.0
 # A death is noticed late. It is dated this much earlier, to come before the errors that it caused in other ranks.
 NOTICE_SECONDS = 3.0
-_LIVE_ONLY: dict[str, Any] = {
-    **dict.fromkeys(("mfu", "hfu", "achieved_flops_per_second", "tokens_per_second", "samples_per_second", "goodput")),
-    **dict.fromkeys(("padding_share", "recomputation_share", "implausible", "loss", "perplexity", "sync_waiting")),
-    "gpus": {},
-    "gpu_throttling": {},
-    "process": {},
-}
+REJOIN_SECONDS = 5.0  # to report to a new serving rank, for one whose process that cannot see
 
 
 def departed(snapshot: Snapshot, seconds_ago: float = 0.0) -> Snapshot:
     """Its totals and its fate, without its gauges. A rank that left without saying that it finished has failed."""
     if snapshot.state not in ENDED:
         snapshot = replace(snapshot, state="failed", failure="killed", failure_timestamp=time.time() - seconds_ago)
-    return replace(snapshot, **_LIVE_ONLY, unavailable=None, peak_flops_per_second=None, devices=None)
+    return replace(without_live_fields(snapshot), unavailable=None, peak_flops_per_second=None, devices=None)
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 @dataclass
 class _Report:
-    encoded: bytes  # decoded only if a scrape comes before the next one
+    """The latest message of one rank."""
+
+    encoded: bytes
     received_at: float
+    pid: int  # 0 if the rank is in another container
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        """Most reports are replaced before anything asks for it."""
+        return Snapshot(**json.loads(self.encoded))
+
+
+@dataclass(frozen=True)
+class _Missing:
+    """A rank that was running when the serving rank was killed, and has not reported to this one yet."""
+
+    last_seen: Snapshot
+    pid: int
+    if_killed: Snapshot
+    since: float
+
+    def is_dead(self) -> bool:
+        return not _is_running(self.pid) if self.pid else time.monotonic() - self.since > REJOIN_SECONDS
 
 
 class PeerSnapshots:
+    """The latest snapshot of each other rank of the host, running or gone."""
+
     def __init__(self) -> None:
         self.gone: dict[int, Snapshot] = {}
         self._reports: dict[object, _Report] = {}
+        self._missing: dict[int, _Missing] = {}
         self._knows_of_failure = False  # so a rank that dies now has outlived it
 
-    def inherit(self, known: list[Snapshot]) -> None:
-        """From a serving rank that has gone: itself, and those that had gone before it."""
+    def inherit(self, known: list[Snapshot], running: list[tuple[int, Snapshot]]) -> None:
+        """From a serving rank that has gone: itself and those that went before it, and the others with their pids."""
         self._knows_of_failure = any(snapshot.failure for snapshot in known)
-        self.gone = {}
-        for snapshot in known:
-            self._note_gone(snapshot)
+        self.gone = {snapshot.rank: self._departed(snapshot) for snapshot in known}
+        # Ranks that end in good order do so together, and their last word may have gone to it unread.
+        if any(snapshot.state not in ENDED for snapshot in known):
+            now = time.monotonic()
+            self._missing = {each.rank: _Missing(each, pid, self._departed(each), now) for pid, each in running}
 
-    def _note_gone(self, snapshot: Snapshot) -> None:
-        self.gone[snapshot.rank] = departed(snapshot, 0.0 if self._knows_of_failure else NOTICE_SECONDS)
+    def _departed(self, snapshot: Snapshot) -> Snapshot:
+        return departed(snapshot, 0.0 if self._knows_of_failure else NOTICE_SECONDS)
 
-    def report(self, peer: object, encoded: bytes) -> None:
-        self._reports[peer] = _Report(encoded, time.monotonic())
+    def report(self, peer: object, pid: int, encoded: bytes) -> bool:
+        """Returns whether it is the peer's first."""
+        is_first = peer not in self._reports
+        self._reports[peer] = report = _Report(encoded, time.monotonic(), pid)
+        if is_first:
+            self._missing.pop(report.snapshot.rank, None)
+        return is_first
 
     def leave(self, peer: object) -> None:
         if report := self._reports.pop(peer, None):
-            self._note_gone(Snapshot(**json.loads(report.encoded)))
+            self.gone[report.snapshot.rank] = self._departed(report.snapshot)
+
+    def running(self) -> list[tuple[int, Snapshot]]:
+        """For a successor to inherit."""
+        heard = [(report.pid, without_live_fields(report.snapshot)) for report in self._reports.values()]
+        return heard + [(missing.pid, missing.last_seen) for missing in self._missing.values()]
 
     def with_own(self, own: Snapshot) -> list[Snapshot]:
-        live = {}
+        self._missing.pop(own.rank, None)
+        for rank, missing in list(self._missing.items()):
+            if missing.is_dead():
+                self.gone[rank] = self._missing.pop(rank).if_killed
+        live = {rank: missing.last_seen for rank, missing in self._missing.items()}
         for report in self._reports.values():
-            snapshot = Snapshot(**json.loads(report.encoded))
+            snapshot = report.snapshot
             if snapshot.state in ENDED:
                 snapshot = departed(snapshot)
             elif time.monotonic() - report.received_at > STALE_SECONDS:  # it is stopped, or holds its GIL
-                snapshot = replace(snapshot, **_LIVE_ONLY)
+                snapshot = without_live_fields(snapshot)
             live[snapshot.rank] = snapshot
         live[own.rank] = own
         self.gone = {rank: snapshot for rank, snapshot in self.gone.items() if rank not in live}

@@ -22,9 +22,17 @@ def address_of(job: str, port: int) -> str:
     return f"\0mfu-exporter/1/{os.geteuid()}/{digest}"
 
 
+def _peer(connection: socket.socket) -> tuple[int, int]:
+    pid, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, user
+
+
 def is_own(connection: socket.socket) -> bool:
-    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(user == os.geteuid())
+    return _peer(connection)[1] == os.geteuid()
+
+
+def pid_of_peer(connection: socket.socket) -> int:
+    return _peer(connection)[0]
 
 
 def _open(address: str, leading: bool) -> socket.socket | None:

@@ -20,6 +20,7 @@ from exporter.sinks.prometheus.torchrun import LauncherClient
 TICK_SECONDS = 1.5
 JOIN_SECONDS = 2.0  # to hear from a leader, or for the port that a dead one held to come free
 REST_FACTOR = 10  # after a crowd of scrapers, the training thread gets this many times their time
+MAX_SNAPSHOTS_IN_NEWS = 48  # so that it fits in one message
 _RETRY_SECONDS = 0.02
 
 
@@ -32,12 +33,8 @@ class NodeMetricsServer(Sink):
         settings = source.settings
         self._scraped = False
         self._final_state_scraped = threading.Event()
-        self._settings, self._errors, self._identify, self._snapshot = (
-            settings,
-            source.errors,
-            source.identify,
-            source.snapshot,
-        )
+        self._settings, self._errors = settings, source.errors
+        self._identify, self._snapshot = source.identify, source.snapshot
         self._selector = selectors.DefaultSelector()
         page = ExpositionRenderer()
         self._endpoint = Endpoint(self._selector, lambda: page.render(self._scrape()))
@@ -47,7 +44,7 @@ class NodeMetricsServer(Sink):
         self._listener: socket.socket | None = None  # while leading
         self._followers: list[socket.socket] = []
         self._leader: socket.socket | None = None  # while following
-        self._leader_snapshots: list[dict[str, Any]] = []  # what the leader knows, in case this rank succeeds it
+        self._leader_news: dict[str, Any] = {}  # what the leader knows, in case this rank succeeds it
         self._ended_and_scraped: list[int] = []
         self._served: Snapshot | None = None  # this rank's part of the scrape that followers are to hear of
         self._address = settings.address
@@ -134,7 +131,10 @@ class NodeMetricsServer(Sink):
             if listener := rank_channel.lead(address):
                 self._listener = listener
                 self._selector.register(listener, selectors.EVENT_READ, self._admit)
-                self._peers.inherit([Snapshot(**known) for known in self._leader_snapshots])
+                known = [Snapshot(**each) for each in self._leader_news.get("known", ())]
+                self._peers.inherit(
+                    known, [(pid, Snapshot(**each)) for pid, each in self._leader_news.get("running", ())]
+                )
                 break
             try:
                 self._leader = rank_channel.follow(address)
@@ -195,6 +195,8 @@ class NodeMetricsServer(Sink):
         if self._followers:
             known = [vars(snapshot) for snapshot in (*self._peers.gone.values(), self._served or self._snapshot())]
             news = {"port": self.port, "scraped": self._scraped, "ended": self._ended_and_scraped, "known": known}
+            room = max(0, MAX_SNAPSHOTS_IN_NEWS - len(known))
+            news["running"] = [(pid, vars(snapshot)) for pid, snapshot in self._peers.running()[:room]]
             rank_channel.send(news, *self._followers)
         self._served = None
         if self._ended_and_scraped and self._identify().rank in self._ended_and_scraped:
@@ -215,7 +217,7 @@ class NodeMetricsServer(Sink):
         for follower in list(self._followers):
             report, gone = rank_channel.receive(follower)
             if report is not None:
-                self._peers.report(follower, report)
+                self._needs_broadcast |= self._peers.report(follower, rank_channel.pid_of_peer(follower), report)
             if gone:
                 self._followers.remove(follower)
                 follower.close()
@@ -226,7 +228,7 @@ class NodeMetricsServer(Sink):
         encoded, gone = rank_channel.receive(leader)
         if encoded is not None:
             news = json.loads(encoded)
-            self.port, self._leader_snapshots = news["port"], news["known"]
+            self.port, self._leader_news = news["port"], news
             self._scraped |= news["scraped"]
             if self._identify().rank in news["ended"] and self._snapshot().state in ENDED:
                 self._final_state_scraped.set()
