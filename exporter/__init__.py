@@ -6,10 +6,10 @@ The names in `__all__` are public, as are the two callbacks in `exporter.integra
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from exporter.api import phase, start, step, stop
-from exporter.core.snapshot import Snapshot
-from exporter.handle import Agent
-from exporter.version import __version__
+from .api import phase, start, step, stop
+from .core.snapshot import Snapshot
+from .handle import Agent
+from .version import __version__
 
 # Loaded on first use, to keep the import quick.
 _LAZY = {
@@ -21,16 +21,16 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from exporter.devices.peaks import peak_flops
-    from exporter.flops.formula import count_flops
-    from exporter.flops.registry import register_formula
-    from exporter.verl import FlopsCounter, get_device_flops
+    from .devices.peaks import peak_flops
+    from .flops.formula import count_flops
+    from .flops.registry import register_formula
+    from .verl import FlopsCounter, get_device_flops
 else:
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'exporter' has no attribute {name!r}")
-        return getattr(import_module(f"exporter.{_LAZY[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
 
 
 __all__ = [

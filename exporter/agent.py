@@ -5,21 +5,21 @@ from dataclasses import replace
 from time import perf_counter, time
 from typing import Any
 
-from exporter.accounting.accountant import Accountant
-from exporter.core.snapshot import Snapshot
-from exporter.devices.sensors import Sensors
-from exporter.flops.conventions import CONVENTIONS
-from exporter.handle import Agent
-from exporter.recording.gc_timer import GcTimer
-from exporter.recording.hooks import Hooks
-from exporter.recording.recorder import Recorder
-from exporter.recording.user_blocks import PhaseBlock, StepBlock
-from exporter.runtime.errors import ErrorReporter
-from exporter.runtime.identity import Identity, identify
-from exporter.settings import Settings
-from exporter.sinks import wanted_sinks
-from exporter.sinks.interface import Sink, Source
-from exporter.torch_compat.private_api import compilations
+from .accounting.accountant import Accountant
+from .core.snapshot import Snapshot
+from .devices.sensors import Sensors
+from .flops.conventions import CONVENTIONS
+from .handle import Agent
+from .recording.gc_timer import GcTimer
+from .recording.hooks import Hooks
+from .recording.recorder import Recorder
+from .recording.user_blocks import PhaseBlock, StepBlock
+from .runtime.errors import ErrorReporter
+from .runtime.identity import Identity, identify
+from .settings import Settings
+from .sinks import wanted_sinks
+from .sinks.interface import Sink, Source
+from .torch_compat.private_api import compilations
 
 IMPLAUSIBLE = "MFU reads {:.2f}, above the device's peak. Check peak_flops, peak_dtype and parallelism."
 

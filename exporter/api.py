@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from exporter.handle import Agent
-from exporter.runtime.errors import ErrorReporter
-from exporter.runtime.exit import ExitWatcher
-from exporter.runtime.identity import identify
+from .handle import Agent
+from .runtime.errors import ErrorReporter
+from .runtime.exit import ExitWatcher
+from .runtime.identity import identify
 
 if TYPE_CHECKING:
-    from exporter.agent import LiveAgent
+    from .agent import LiveAgent
 
 _lock = threading.RLock()
 _agent: "LiveAgent | None" = None
@@ -57,7 +57,7 @@ def start(
     """
     global _agent
     options = {name: value for name, value in locals().items() if name not in ("model", "meter_provider")}
-    from exporter.settings import read_settings
+    from .settings import read_settings
 
     with _lock:
         errors = _agent.errors if _agent else ErrorReporter()
@@ -76,7 +76,7 @@ def start(
             return _agent
         if not settings.disabled:
             with errors.guard("start"):
-                from exporter.agent import LiveAgent
+                from .agent import LiveAgent
 
                 _agent = LiveAgent(settings, errors)
                 _agent.begin(models, meter_provider)

@@ -1,7 +1,7 @@
 """The part of an agent that users hold."""
 
-from exporter.core.snapshot import Snapshot
-from exporter.runtime.identity import Identity
+from .core.snapshot import Snapshot
+from .runtime.identity import Identity
 
 
 class Agent:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
-from exporter.devices.peaks import checked_dtype
-from exporter.flops.conventions import convention_named
-from exporter.runtime.errors import ErrorReporter
-from exporter.runtime.identity import in_pod
+from .devices.peaks import checked_dtype
+from .flops.conventions import convention_named
+from .runtime.errors import ErrorReporter
+from .runtime.identity import in_pod
 
 DEFAULT_PORT = 21400
 MAX_RUN_LENGTH = 256

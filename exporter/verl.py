@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
-from exporter.devices.hardware import Device, as_torch_sees, default_device
-from exporter.flops.conventions import convention_named
-from exporter.flops.cost import CostModel, text_batch
-from exporter.flops.formula import UnknownModelError, checked_lengths, cost_model_of
-from exporter.runtime.errors import ErrorReporter
+from .devices.hardware import Device, as_torch_sees, default_device
+from .flops.conventions import convention_named
+from .flops.cost import CostModel, text_batch
+from .flops.formula import UnknownModelError, checked_lengths, cost_model_of
+from .runtime.errors import ErrorReporter
 
 # In verl "B" is the base unit, whatever its name suggests.
 _UNITS = {"B": 1.0, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from exporter.accounting.totals import RunTotals
-from exporter.core.records import IntervalRecord, Mark
-from exporter.flops.conventions import Convention
-from exporter.runtime.errors import ErrorReporter
+from ..core.records import IntervalRecord, Mark
+from ..flops.conventions import Convention
+from ..runtime.errors import ErrorReporter
+from .totals import RunTotals
 
 
 class Accountant:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from exporter.core.phases import COMPUTE_PHASES, PHASES
-from exporter.core.records import WAIT_BEGINS, WAIT_ENDS, Mark, StepKind, StepRecord
+from ..core.phases import COMPUTE_PHASES, PHASES
+from ..core.records import WAIT_BEGINS, WAIT_ENDS, Mark, StepKind, StepRecord
 
 GROUP_SECONDS = 1.0
 USUAL_STEP_RATIO = 2.0  # beyond this many times the timed step, the time of one that was not timed is a delay

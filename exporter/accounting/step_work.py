@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from exporter.core.records import BatchInput, CallCost, ForwardCall, Loss, ParallelLayout, Reading, UserStepCounts
-from exporter.flops.conventions import Convention
-from exporter.flops.cost import MEDIA, SOURCES, TEXT, ZERO_COST, InputLengths, text_batch
+from ..core.records import BatchInput, CallCost, ForwardCall, Loss, ParallelLayout, Reading, UserStepCounts
+from ..flops.conventions import Convention
+from ..flops.cost import MEDIA, SOURCES, TEXT, ZERO_COST, InputLengths, text_batch
 
 
 @dataclass(slots=True)

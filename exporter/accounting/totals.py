@@ -5,14 +5,14 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
-from exporter.accounting.phase_times import PhaseTimeSplitter, StepGroup
-from exporter.accounting.step_work import StepWork, loss_of, work_of_calls, work_of_user_counts
-from exporter.accounting.window import Window
-from exporter.core.phases import COMPUTE_PHASES, PHASES
-from exporter.core.records import IntervalRecord, Mark, ParallelLayout, RunInfo, StepKind, StepRecord
-from exporter.core.snapshot import STEP_BUCKETS_SECONDS
-from exporter.flops.conventions import Convention
-from exporter.version import __version__
+from ..core.phases import COMPUTE_PHASES, PHASES
+from ..core.records import IntervalRecord, Mark, ParallelLayout, RunInfo, StepKind, StepRecord
+from ..core.snapshot import STEP_BUCKETS_SECONDS
+from ..flops.conventions import Convention
+from ..version import __version__
+from .phase_times import PhaseTimeSplitter, StepGroup
+from .step_work import StepWork, loss_of, work_of_calls, work_of_user_counts
+from .window import Window
 
 _SUMMED = ("padding_flops", "recomputed_flops", "tokens", "padding_tokens", "samples")
 # A narrower format can pass the peak of a wider one, by the ratio of their widths.

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from exporter.accounting.step_work import StepWork
+from .step_work import StepWork
 
 WINDOW_SECONDS = 60.0
 MIN_GRACE_SECONDS = 1.0

@@ -3,7 +3,7 @@
 import pkgutil
 from importlib import import_module
 
-from exporter.adapters.interface import Adapter
+from .interface import Adapter
 
 ADAPTERS: tuple[Adapter, ...] = tuple(
     import_module(f"{__name__}.{found.name}").ADAPTER

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from exporter.adapters.interface import Adapter, Args, GivesLoss, InPhase, Kwargs, Patch
+from .interface import Adapter, Args, GivesLoss, InPhase, Kwargs, Patch
 
 
 def _loss(args: Args, kwargs: Kwargs) -> tuple[Any, float]:

@@ -1,6 +1,6 @@
 """DeepSpeed, whose ZeRO stage 3 empties each parameter between its uses."""
 
-from exporter.adapters.interface import Adapter
+from .interface import Adapter
 
 ADAPTER = Adapter(
     "DeepSpeed",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from exporter.adapters.interface import Adapter, Patch, Role
+from .interface import Adapter, Patch, Role
 
 _GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 

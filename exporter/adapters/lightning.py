@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from exporter.adapters.interface import Adapter, Args, GivesLoss, InPhase, Kwargs, Patch, RunsForward
+from .interface import Adapter, Args, GivesLoss, InPhase, Kwargs, Patch, RunsForward
 
 
 def _loss(args: Args, kwargs: Kwargs) -> tuple[Any, float] | None:

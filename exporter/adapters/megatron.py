@@ -2,7 +2,7 @@
 
 import sys
 
-from exporter.adapters.interface import Adapter
+from .interface import Adapter
 
 
 def _splits_models() -> bool:

@@ -1,6 +1,6 @@
 """Hugging Face PEFT."""
 
-from exporter.adapters.interface import Adapter
+from .interface import Adapter
 
 ADAPTER = Adapter(
     "PEFT",

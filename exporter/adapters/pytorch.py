@@ -1,6 +1,6 @@
 """PyTorch itself: autograd, data loading, checkpoints, loss scaling and data parallelism."""
 
-from exporter.adapters.interface import Adapter, InPhase, Patch, Role
+from .interface import Adapter, InPhase, Patch, Role
 
 ADAPTER = Adapter(
     "PyTorch",

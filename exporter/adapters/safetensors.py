@@ -1,5 +1,5 @@
 """The safetensors file format."""
 
-from exporter.adapters.interface import Adapter, InPhase, Patch
+from .interface import Adapter, InPhase, Patch
 
 ADAPTER = Adapter("safetensors", patches=(Patch("safetensors.torch", "serialize_file", InPhase("checkpoint")),))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from exporter.adapters.interface import Adapter, InPhase, Patch, TrainerInfo
+from .interface import Adapter, InPhase, Patch, TrainerInfo
 
 _CROSS_ENTROPY_TRAINERS = ("Trainer", "Seq2SeqTrainer", "SFTTrainer")
 

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from exporter.cli.output import Json, console, print_json, progress, scaled, table
-from exporter.devices import calibration
-from exporter.devices.hardware import available_devices, describe_device
-from exporter.devices.peaks import short_dtype, table_peak
-from exporter.runtime.errors import ErrorReporter
+from ..devices import calibration
+from ..devices.hardware import available_devices, describe_device
+from ..devices.peaks import short_dtype, table_peak
+from ..runtime.errors import ErrorReporter
+from .output import Json, console, print_json, progress, scaled, table
 
 
 def calibrate(

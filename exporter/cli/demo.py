@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from exporter import api
-from exporter.cli.output import Json, console, percent, print_json, scaled
-from exporter.cli.scrape import ScrapeWindow, scrape
+from .. import api
+from .output import Json, console, percent, print_json, scaled
+from .scrape import ScrapeWindow, scrape
 
 REFRESH_SECONDS = 1.0
 PIPED_REFRESH_SECONDS = 5.0
@@ -27,8 +27,8 @@ def demo(
     """
     from rich.live import Live
 
-    from exporter.cli.demo_model import train
-    from exporter.cli.view import render
+    from .demo_model import train
+    from .view import render
 
     agent = api.start(port=port, address="127.0.0.1", disabled=False)
     url, history, screen = f"http://127.0.0.1:{agent.port}/metrics", ScrapeWindow(), console(stderr=as_json)

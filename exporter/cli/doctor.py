@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from exporter.cli.output import Json, console, print_json, table
+from .output import Json, console, print_json, table
 
 
 def doctor(as_json: Json = False) -> None:
@@ -10,7 +10,7 @@ def doctor(as_json: Json = False) -> None:
 
     Example: mfu-exporter doctor
     """
-    from exporter.tools.doctor import findings
+    from ..tools.doctor import findings
 
     found = findings()
     if as_json:

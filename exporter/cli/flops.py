@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from exporter.cli.output import Json, TrustRemoteCode, console, one_of, percent, print_json, progress, scaled, table
-from exporter.flops.config import load_config
-from exporter.flops.conventions import CONVENTIONS, convention_named
-from exporter.flops.formula import UnknownModelError, architecture_of
-from exporter.tools.planning.plan import ModelSize, amount, batch_figures, run_figures, sizing_of
+from ..flops.config import load_config
+from ..flops.conventions import CONVENTIONS, convention_named
+from ..flops.formula import UnknownModelError, architecture_of
+from ..tools.planning.plan import ModelSize, amount, batch_figures, run_figures, sizing_of
+from .output import Json, TrustRemoteCode, console, one_of, percent, print_json, progress, scaled, table
 
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM")
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -41,7 +41,7 @@ def _sizing(name: str, seq_length: int, trust_remote_code: bool) -> ModelSize:
         except UnknownModelError:
             pass
     with progress("Building the model without weights"):
-        from exporter.tools.planning.meta_device_sizing import sizing_by_building
+        from ..tools.planning.meta_device_sizing import sizing_by_building
 
         return sizing_by_building(name, seq_length, trust_remote_code)
 

@@ -8,8 +8,8 @@ from importlib import import_module
 
 import typer
 
-from exporter.cli.output import clean
-from exporter.version import __version__
+from ..version import __version__
+from .output import clean
 
 COMMANDS = ("demo", "run", "top", "flops", "perplexity", "report", "doctor", "calibrate")
 

@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
-from exporter.cli.output import Json, TrustRemoteCode, clean, console, one_of, percent, print_json, progress, table
-from exporter.tools.perplexity.encoding import Encoder
-from exporter.tools.perplexity.samples import named_dataset, read_samples
+from ..tools.perplexity.encoding import Encoder
+from ..tools.perplexity.samples import named_dataset, read_samples
+from .output import Json, TrustRemoteCode, clean, console, one_of, percent, print_json, progress, table
 
 _MAX_EXPONENT = 700.0
 
@@ -84,9 +84,9 @@ def perplexity(
         raise ValueError(f"--output {output} must be a file in a folder that exists and can be written")
 
     with progress("Loading the model"):
-        from exporter.devices.hardware import describe_device
-        from exporter.runtime.errors import ErrorReporter
-        from exporter.tools.perplexity import scoring
+        from ..devices.hardware import describe_device
+        from ..runtime.errors import ErrorReporter
+        from ..tools.perplexity import scoring
 
         tokenizer, loaded = scoring.load(name, trust_remote_code)
     context = getattr(loaded.config, "max_position_embeddings", None) or cutoff_len

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from exporter.cli.output import Json, console, percent, print_json, progress, table
-from exporter.flops.conventions import CONVENTIONS
-from exporter.flops.formula import count_flops
-from exporter.tools.log_report.step_times import event_files, settled_step_seconds, step_times
-from exporter.tools.planning.plan import peak_of
+from ..flops.conventions import CONVENTIONS
+from ..flops.formula import count_flops
+from ..tools.log_report.step_times import event_files, settled_step_seconds, step_times
+from ..tools.planning.plan import peak_of
+from .output import Json, console, percent, print_json, progress, table
 
 
 def report(
@@ -34,7 +34,7 @@ def report(
     """
     model: object = config
     if config.lower().endswith((".yaml", ".yml")):
-        from exporter.tools.log_report.nemo import NemoRun
+        from ..tools.log_report.nemo import NemoRun
 
         run = NemoRun(Path(config))
         model, devices = run.model_config(model_name), devices or run.gpus()

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from exporter.runtime.errors import ErrorReporter
-from exporter.settings import read_settings
+from ..runtime.errors import ErrorReporter
+from ..settings import read_settings
 
 
 def run(

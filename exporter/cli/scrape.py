@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from exporter.core.phases import LOSS_OF_PEAK_PHASES
+from ..core.phases import LOSS_OF_PEAK_PHASES
 
 MAX_RESPONSE_BYTES = 16 * 2**20
 TIMEOUT_SECONDS = 3.0

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from exporter.cli.output import Json, console, print_json
-from exporter.cli.scrape import Rank, ScrapeWindow, metrics_url, scrape
-from exporter.runtime.errors import ErrorReporter
-from exporter.settings import read_settings
+from ..runtime.errors import ErrorReporter
+from ..settings import read_settings
+from .output import Json, console, print_json
+from .scrape import Rank, ScrapeWindow, metrics_url, scrape
 
 
 def _look(urls: list[str], history: ScrapeWindow) -> tuple[list[dict[str, Any]], list[str]]:
@@ -40,7 +40,7 @@ def top(
     """
     from rich.live import Live
 
-    from exporter.cli.view import render
+    from .view import render
 
     targets = list(dict.fromkeys(map(metrics_url, urls or [str(read_settings({}, ErrorReporter()).port)])))
     history, screen = ScrapeWindow(), console()

@@ -5,7 +5,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from exporter.cli.output import clean, percent, scaled, table
+from .output import clean, percent, scaled, table
 
 BAR_WIDTH = 36
 MAX_RANK_ROWS = 16

@@ -7,7 +7,7 @@ from operator import attrgetter
 from time import time
 from typing import Literal
 
-from exporter.core.snapshot import Snapshot
+from .snapshot import Snapshot
 
 Kind = Literal["gauge", "counter", "histogram"]
 Points = Iterable[tuple[tuple[str, ...], float]]  # (values of the metric's own labels, value)

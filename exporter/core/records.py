@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from exporter.devices.hardware import Hardware
-from exporter.flops.cost import CostModel
+from ..devices.hardware import Hardware
+from ..flops.cost import CostModel
 
 
 @dataclass(slots=True)

@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import nn
 
-from exporter.core.records import ParallelLayout
-from exporter.counting.from_modules import ModuleTreeCounter
-from exporter.counting.resolver import known_architecture
-from exporter.flops.cost import TEXT
-from exporter.introspection import libraries, module_info
-from exporter.introspection.heap import HeapScan
-from exporter.introspection.memo import (
+from ..core.records import ParallelLayout
+from ..flops.cost import TEXT
+from ..introspection import libraries, module_info
+from ..introspection.heap import HeapScan
+from ..introspection.memo import (
     modules_of,
     parameters_of,
 )
+from .from_modules import ModuleTreeCounter
+from .resolver import known_architecture
 
 _TENSOR = ("tp", "tensor", "tensor_parallel", "mp", "model")
 _CONTEXT = ("cp", "context", "context_parallel", "sp")

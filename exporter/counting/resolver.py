@@ -8,26 +8,26 @@ from typing import Any
 
 from torch import nn
 
-from exporter.core.records import BatchInput, CallCost
-from exporter.counting.from_modules import ModuleTreeCounter
-from exporter.counting.op_trace.scaling import InputShape, attribute, batch_as_run, runs_along_rows
-from exporter.counting.op_trace.tracer import ForwardTracer
-from exporter.counting.trainable_state import TrainableState
-from exporter.flops import registry
-from exporter.flops.config import load_config
-from exporter.flops.conventions import CONVENTIONS
-from exporter.flops.cost import MEDIA, TEXT, ZERO_COST, Batch, CostModel, Term, merged
-from exporter.flops.formula import Architecture, architecture_of
-from exporter.introspection import discovery, libraries, module_info
-from exporter.introspection.batch_inputs import InputSpec, find_streams, has_targets
-from exporter.introspection.memo import (
+from ..core.records import BatchInput, CallCost
+from ..flops import registry
+from ..flops.config import load_config
+from ..flops.conventions import CONVENTIONS
+from ..flops.cost import MEDIA, TEXT, ZERO_COST, Batch, CostModel, Term, merged
+from ..flops.formula import Architecture, architecture_of
+from ..introspection import discovery, libraries, module_info
+from ..introspection.batch_inputs import InputSpec, find_streams, has_targets
+from ..introspection.memo import (
     modules_of,
     one_of_each_class,
     parameters_of,
 )
-from exporter.runtime.errors import ErrorReporter
-from exporter.settings import Settings
-from exporter.torch_compat import private_api
+from ..runtime.errors import ErrorReporter
+from ..settings import Settings
+from ..torch_compat import private_api
+from .from_modules import ModuleTreeCounter
+from .op_trace.scaling import InputShape, attribute, batch_as_run, runs_along_rows
+from .op_trace.tracer import ForwardTracer
+from .trainable_state import TrainableState
 
 MAX_TRACES = 12  # for one module, over the whole run
 MAX_TRAINABLE_STATES = 16

@@ -6,10 +6,10 @@ from time import perf_counter
 
 from torch import nn
 
-from exporter.introspection.memo import (
+from ..introspection.memo import (
     modules_of,
 )
-from exporter.torch_compat import private_api
+from ..torch_compat import private_api
 
 ALWAYS_CHECKED_PARAMETERS = 64
 CHECK_SECONDS = 0.02  # between looks, in a larger model

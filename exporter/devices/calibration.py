@@ -11,8 +11,8 @@ from typing import Any
 
 import platformdirs
 
-from exporter.devices.peaks import Peak
-from exporter.runtime.errors import log_warning
+from ..runtime.errors import log_warning
+from .peaks import Peak
 
 FORMAT_VERSION = 1
 CPU_BUDGET_SECONDS = 0.12  # for each of two precisions

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from exporter.devices import calibration
-from exporter.devices.peaks import Peak, table_peak
-from exporter.runtime.errors import ErrorReporter
+from ..runtime.errors import ErrorReporter
+from . import calibration
+from .peaks import Peak, table_peak
 
 if TYPE_CHECKING:
-    from exporter.devices.nvml import Gpu
+    from .nvml import Gpu
 
 NVML_ANSWER_SECONDS = 1.0
 
@@ -78,7 +78,7 @@ def _as_nvml_sees(card: Device, errors: ErrorReporter) -> Device:
     if card.nvidia_uuid is None:
         return card
     try:
-        from exporter.devices.nvml import Gpu
+        from .nvml import Gpu
 
         gpu = Gpu.by_uuid(card.nvidia_uuid)
     except Exception as error:

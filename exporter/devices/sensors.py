@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from exporter.devices.hardware import HardwareLookup
-from exporter.runtime.errors import ErrorReporter
+from ..runtime.errors import ErrorReporter
+from .hardware import HardwareLookup
 
 if TYPE_CHECKING:
-    from exporter.devices.nvml import Gpu, GpuReading
+    from .nvml import Gpu, GpuReading
 
 POLL_SECONDS = 5.0
 CHILD_SEARCH_SECONDS = 60.0  # finding children reads every process of the host

@@ -6,7 +6,7 @@ from functools import cached_property
 from operator import mul
 from typing import Literal, NamedTuple
 
-from exporter.flops.conventions import Convention
+from .conventions import Convention
 
 Unit = Literal["token", "logit", "pair", "sample", "call"]
 

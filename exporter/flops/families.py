@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from exporter.flops.config import ConfigView
-from exporter.flops.layers import (
+from .config import ConfigView
+from .layers import (
     Attention,
     Block,
     Experts,

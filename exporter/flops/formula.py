@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from exporter.flops import registry
-from exporter.flops.config import MAX_LAYERS, ConfigView, load_config, whole_number
-from exporter.flops.conventions import convention_named
-from exporter.flops.cost import CostModel, Term, merged, text_batch
-from exporter.flops.families import FAMILIES, SAME_AS, UNSUPPORTED_OPTIONS, Family
-from exporter.flops.layers import SizedBlock
+from . import registry
+from .config import MAX_LAYERS, ConfigView, load_config, whole_number
+from .conventions import convention_named
+from .cost import CostModel, Term, merged, text_batch
+from .families import FAMILIES, SAME_AS, UNSUPPORTED_OPTIONS, Family
+from .layers import SizedBlock
 
 
 class UnknownModelError(ValueError):

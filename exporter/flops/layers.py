@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from exporter.flops.config import ConfigView
+from .config import ConfigView
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from exporter.flops.cost import CostModel
+from .cost import CostModel
 
 Formula = Callable[[Any, list[int]], float]
 

@@ -4,8 +4,8 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from exporter import api
-from exporter.integrations.logged import check_options, logged_values
+from .. import api
+from .logged import check_options, logged_values
 
 # Lightning is published under two names, and a Trainer accepts only the callbacks of its own.
 if (

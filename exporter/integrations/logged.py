@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from exporter.core.snapshot import Snapshot
-from exporter.runtime.errors import ErrorReporter
-from exporter.settings import OPTIONS, read_settings
+from ..core.snapshot import Snapshot
+from ..runtime.errors import ErrorReporter
+from ..settings import OPTIONS, read_settings
 
 
 def check_options(options: dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
-from exporter import api
-from exporter.integrations.logged import check_options, logged_values
+from .. import api
+from .logged import check_options, logged_values
 
 __all__ = ["MFUCallback"]
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exporter.core.records import BatchInput, Reading, SequenceLengths
-from exporter.flops.cost import DECODER, MEDIA, TEXT
-from exporter.introspection.sequence_lengths import as_keep_mask, lengths_of_patches, lengths_of_text
+from ..core.records import BatchInput, Reading, SequenceLengths
+from ..flops.cost import DECODER, MEDIA, TEXT
+from .sequence_lengths import as_keep_mask, lengths_of_patches, lengths_of_text
 
 # read(convert, *tensors) gives what `convert` makes of the tensors' values, once they are on the host.
 Read = Callable[..., Reading]

@@ -7,16 +7,16 @@ from itertools import takewhile
 
 from torch import nn
 
-from exporter.introspection import libraries, module_info
-from exporter.introspection.batch_inputs import InputSpec
-from exporter.introspection.libraries import TRANSPARENT_WRAPPERS, WRAPPER_CLASSES
-from exporter.introspection.memo import (
+from ..torch_compat import private_api
+from . import libraries, module_info
+from .batch_inputs import InputSpec
+from .libraries import TRANSPARENT_WRAPPERS, WRAPPER_CLASSES
+from .memo import (
     modules_of,
     one_of_each_class,
     parameters_of,
     remembered,
 )
-from exporter.torch_compat import private_api
 
 
 @remembered

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from exporter.introspection import libraries
-from exporter.torch_compat import private_api
+from ..torch_compat import private_api
+from . import libraries
 
 
 @dataclass

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from exporter.adapters import ADAPTERS
-from exporter.adapters.interface import TrainerInfo
+from ..adapters import ADAPTERS
+from ..adapters.interface import TrainerInfo
 
 MODEL_CLASSES = tuple(name for adapter in ADAPTERS for name in adapter.model_classes)
 TRANSPARENT_WRAPPERS = {name: child for adapter in ADAPTERS for name, child in adapter.transparent_wrappers.items()}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from exporter.torch_compat import private_api
+from ..torch_compat import private_api
 
 T = TypeVar("T")
 

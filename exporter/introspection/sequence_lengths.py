@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from exporter.core.records import SequenceLengths
+from ..core.records import SequenceLengths
 
 
 def lengths_of_text(rows: int, width: int, mask: Any, positions: Any = None, bounds: Any = None) -> SequenceLengths:

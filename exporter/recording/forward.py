@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from torch import Tensor, is_grad_enabled, nn
 
-from exporter.adapters.interface import Args, Kwargs
-from exporter.core.phases import INFERENCE_PHASES
-from exporter.core.records import BatchInput, CallCost, ForwardCall, Loss
-from exporter.counting.resolver import CostResolver, PendingTrace, drop_unused_head
-from exporter.introspection import batch_inputs, libraries
-from exporter.introspection.memo import (
+from ..adapters.interface import Args, Kwargs
+from ..core.phases import INFERENCE_PHASES
+from ..core.records import BatchInput, CallCost, ForwardCall, Loss
+from ..counting.resolver import CostResolver, PendingTrace, drop_unused_head
+from ..introspection import batch_inputs, libraries
+from ..introspection.memo import (
     one_look,
 )
-from exporter.recording.model_registry import ModelRegistry, TrackedModule
-from exporter.recording.open_step import OpenStep
-from exporter.recording.phase_tracker import PhaseTracker
-from exporter.recording.sampling import Detail
-from exporter.runtime.errors import ErrorReporter
-from exporter.torch_compat import private_api
+from ..runtime.errors import ErrorReporter
+from ..torch_compat import private_api
+from .model_registry import ModelRegistry, TrackedModule
+from .open_step import OpenStep
+from .phase_tracker import PhaseTracker
+from .sampling import Detail
 
 
 @dataclass(slots=True)

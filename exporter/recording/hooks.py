@@ -6,13 +6,13 @@ from typing import ClassVar
 
 import wrapt
 
-from exporter.adapters import ADAPTERS
-from exporter.recording import active, optimizer_hooks
-from exporter.recording.model_call import RecordedCall
-from exporter.recording.recorder import Recorder
-from exporter.recording.wrappers import wrap_for
-from exporter.runtime.errors import ErrorReporter
-from exporter.torch_compat.patcher import Patcher
+from ..adapters import ADAPTERS
+from ..runtime.errors import ErrorReporter
+from ..torch_compat.patcher import Patcher
+from . import active, optimizer_hooks
+from .model_call import RecordedCall
+from .recorder import Recorder
+from .wrappers import wrap_for
 
 PATCHES = [patch for adapter in ADAPTERS for patch in adapter.patches]
 

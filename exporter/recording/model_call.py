@@ -4,8 +4,8 @@ import operator
 from types import MethodType
 from typing import Any
 
-from exporter.recording import active
-from exporter.torch_compat.private_api import compile_callback, dynamo_is_tracing, dynamo_skip_frame, is_compiling
+from ..torch_compat.private_api import compile_callback, dynamo_is_tracing, dynamo_skip_frame, is_compiling
+from . import active
 
 
 class RecordedCall:

@@ -7,16 +7,16 @@ from functools import partial
 import torch
 from torch import nn
 
-from exporter.core.records import CallCost, ForwardCall
-from exporter.counting.resolver import CostResolver, cost_without_forward
-from exporter.introspection import discovery, heap, libraries, module_info
-from exporter.introspection.memo import (
+from ..core.records import CallCost, ForwardCall
+from ..counting.resolver import CostResolver, cost_without_forward
+from ..introspection import discovery, heap, libraries, module_info
+from ..introspection.memo import (
     one_look,
     parameters_of,
 )
-from exporter.recording.run_info import RunInfoBuilder
-from exporter.runtime.errors import ErrorReporter
-from exporter.settings import Settings
+from ..runtime.errors import ErrorReporter
+from ..settings import Settings
+from .run_info import RunInfoBuilder
 
 MAX_UNTRAINED_MODELS = 4
 MAX_SCANS = 32  # each takes a fraction of a second, and some loops make an optimizer for every step

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from exporter.core.records import ForwardCall, Loss, RunInfo, StepKind, StepRecord, UserStepCounts
-from exporter.recording.sampling import Sampler
-from exporter.runtime.errors import ErrorReporter
+from ..core.records import ForwardCall, Loss, RunInfo, StepKind, StepRecord, UserStepCounts
+from ..runtime.errors import ErrorReporter
+from .sampling import Sampler
 
 MAX_STEP_BYTES = 16 * 2**20
 CALL_BYTES = 500  # of the records of one forward, its lengths apart

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from exporter.core.phases import COMPUTE_PHASES, STATE_PHASES
-from exporter.core.records import WAIT_BEGINS, WAIT_ENDS, Mark, StepRecord
-from exporter.recording.sampling import Sampler
-from exporter.recording.timeline import DeviceTimeline, HostTimeline
-from exporter.torch_compat import private_api
+from ..core.phases import COMPUTE_PHASES, STATE_PHASES
+from ..core.records import WAIT_BEGINS, WAIT_ENDS, Mark, StepRecord
+from ..torch_compat import private_api
+from .sampling import Sampler
+from .timeline import DeviceTimeline, HostTimeline
 
 SLOW_FETCH_SECONDS = 0.0002  # where compute is not timed, a quicker fetch is not either
 

@@ -6,24 +6,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from exporter.accounting.accountant import Accountant
-from exporter.adapters.interface import Args, GivesLoss, Kwargs, RunsForward
-from exporter.core.phases import INFERENCE_PHASES
-from exporter.core.records import Reading, StepRecord, UserStepCounts
-from exporter.devices.hardware import HardwareLookup
-from exporter.introspection import libraries
-from exporter.recording import active
-from exporter.recording.forward import ForwardRecorder, ForwardToken
-from exporter.recording.model_registry import ModelRegistry
-from exporter.recording.open_step import CALL_BYTES, OpenStep
-from exporter.recording.phase_tracker import PhaseToken, PhaseTracker
-from exporter.recording.run_info import RunInfoBuilder
-from exporter.recording.sampling import Sampler
-from exporter.recording.step_boundary import Mode, StepBoundary
-from exporter.runtime.errors import ErrorReporter
-from exporter.settings import Settings
-from exporter.torch_compat import private_api
-from exporter.torch_compat.private_api import dynamo_skip_recursive
+from ..accounting.accountant import Accountant
+from ..adapters.interface import Args, GivesLoss, Kwargs, RunsForward
+from ..core.phases import INFERENCE_PHASES
+from ..core.records import Reading, StepRecord, UserStepCounts
+from ..devices.hardware import HardwareLookup
+from ..introspection import libraries
+from ..runtime.errors import ErrorReporter
+from ..settings import Settings
+from ..torch_compat import private_api
+from ..torch_compat.private_api import dynamo_skip_recursive
+from . import active
+from .forward import ForwardRecorder, ForwardToken
+from .model_registry import ModelRegistry
+from .open_step import CALL_BYTES, OpenStep
+from .phase_tracker import PhaseToken, PhaseTracker
+from .run_info import RunInfoBuilder
+from .sampling import Sampler
+from .step_boundary import Mode, StepBoundary
 
 # When nobody reads the numbers, the training thread accounts for the queue itself once it holds this much.
 MAX_QUEUED_MARKS = 512

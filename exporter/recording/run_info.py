@@ -6,20 +6,20 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from exporter.core.records import ParallelLayout, RunInfo
-from exporter.counting.parallelism import UNKNOWN_LAYOUT, layout_of
-from exporter.devices.hardware import HardwareLookup, default_device
-from exporter.devices.peaks import short_dtype
-from exporter.introspection import discovery, libraries, module_info
-from exporter.introspection.heap import HeapScan
-from exporter.introspection.memo import (
+from ..core.records import ParallelLayout, RunInfo
+from ..counting.parallelism import UNKNOWN_LAYOUT, layout_of
+from ..devices.hardware import HardwareLookup, default_device
+from ..devices.peaks import short_dtype
+from ..introspection import discovery, libraries, module_info
+from ..introspection.heap import HeapScan
+from ..introspection.memo import (
     modules_of,
     one_of_each_class,
     parameters_of,
 )
-from exporter.runtime.errors import ErrorReporter
-from exporter.settings import Settings
-from exporter.torch_compat import private_api
+from ..runtime.errors import ErrorReporter
+from ..settings import Settings
+from ..torch_compat import private_api
 
 
 class RunInfoBuilder:

@@ -5,14 +5,14 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
-from exporter.core.records import StepRecord, UserStepCounts
-from exporter.counting.resolver import UNKNOWN_MODEL
-from exporter.flops.cost import TEXT, ZERO_COST
-from exporter.recording.lead_optimizer import LeadOptimizer
-from exporter.recording.model_registry import ModelRegistry
-from exporter.recording.open_step import OpenStep
-from exporter.runtime.errors import ErrorReporter
-from exporter.torch_compat import private_api
+from ..core.records import StepRecord, UserStepCounts
+from ..counting.resolver import UNKNOWN_MODEL
+from ..flops.cost import TEXT, ZERO_COST
+from ..runtime.errors import ErrorReporter
+from ..torch_compat import private_api
+from .lead_optimizer import LeadOptimizer
+from .model_registry import ModelRegistry
+from .open_step import OpenStep
 
 CHECKED_STEP = 2  # by which every model has had its turn
 COMPILING_STEPS = 10  # a step among the first few is also warm-up if it compiled

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from exporter.core.records import Mark, Reading, StepKind
-from exporter.torch_compat import private_api
+from ..core.records import Mark, Reading, StepKind
+from ..torch_compat import private_api
 
 MAX_EVENTS = 2048
 MAX_STAGED_MARKS = 16_384

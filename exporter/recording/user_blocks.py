@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from exporter.core.phases import PHASES
-from exporter.core.records import Reading
-from exporter.recording.recorder import Recorder
-from exporter.runtime.errors import ErrorReporter, raise_if_from_signal_handler
-from exporter.torch_compat.private_api import dynamo_skip_recursive
+from ..core.phases import PHASES
+from ..core.records import Reading
+from ..runtime.errors import ErrorReporter, raise_if_from_signal_handler
+from ..torch_compat.private_api import dynamo_skip_recursive
+from .recorder import Recorder
 
 
 def _amount(value: Any) -> Any:

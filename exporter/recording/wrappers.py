@@ -7,10 +7,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from exporter.adapters.interface import GivesLoss, InPhase, Patch, Role, RunsForward
-from exporter.recording import active
-from exporter.torch_compat.patcher import Wrap
-from exporter.torch_compat.private_api import dynamo_skip_frame, is_compiling
+from ..adapters.interface import GivesLoss, InPhase, Patch, Role, RunsForward
+from ..torch_compat.patcher import Wrap
+from ..torch_compat.private_api import dynamo_skip_frame, is_compiling
+from . import active
 
 Function = Callable[..., Any]
 

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import pairwise
 from types import FrameType
 
-from exporter.runtime.stderr import unwritten_text_dropped
+from .stderr import unwritten_text_dropped
 
 log = logging.getLogger("exporter")
 

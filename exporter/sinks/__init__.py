@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Iterator
 from importlib import import_module
 
-from exporter.sinks.interface import Sink, Source
+from .interface import Sink, Source
 
 
 def wanted_sinks(source: Source) -> Iterator[Sink]:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from exporter.core.records import IntervalRecord
-from exporter.core.snapshot import Snapshot
-from exporter.runtime.errors import ErrorReporter
-from exporter.runtime.identity import Identity
-from exporter.settings import Settings
+from ..core.records import IntervalRecord
+from ..core.snapshot import Snapshot
+from ..runtime.errors import ErrorReporter
+from ..runtime.identity import Identity
+from ..settings import Settings
 
 LAST_PUSH_SECONDS = 1.2
 MAX_QUEUED_INTERVALS = 8192  # beyond it a sink that is stuck loses the oldest

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from importlib import metadata
 from urllib.parse import urlsplit
 
-from exporter.devices.hardware import Device, available_devices, describe_device
-from exporter.runtime.errors import ErrorReporter
-from exporter.settings import OPTIONS, Settings, otlp_requested, read_settings
-from exporter.version import __version__
+from ..devices.hardware import Device, available_devices, describe_device
+from ..runtime.errors import ErrorReporter
+from ..settings import OPTIONS, Settings, otlp_requested, read_settings
+from ..version import __version__
 
 _PACKAGES = (
     "torch",
@@ -47,7 +47,7 @@ def _version(package: str) -> str | None:
 
 
 def _driver() -> tuple[Finding, list[Device]]:
-    from exporter.devices import nvml
+    from ..devices import nvml
 
     try:
         cards = [Device("cuda", gpu.name, gpu=gpu) for gpu in nvml.all_gpus()]
@@ -97,7 +97,7 @@ def _otlp(settings: Settings) -> Finding:
         return Finding("OTLP", "off; OTEL_EXPORTER_OTLP_ENDPOINT turns it on")
     if not all(map(_version, _PACKAGES[-2:])):
         return Finding("OTLP", "asked for, but not installed", "Install mfu-exporter with its `otlp` extra.")
-    from exporter.sinks.otlp.provider import otlp_protocol, otlp_variable
+    from ..sinks.otlp.provider import otlp_protocol, otlp_variable
 
     try:
         # Only the host and port are shown, since an endpoint can hold a password.

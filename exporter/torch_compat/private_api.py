@@ -12,7 +12,7 @@ import torch._dynamo  # which every optimizer imports anyway
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from exporter.torch_compat.patcher import Patcher, Wrap
+from .patcher import Patcher, Wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 

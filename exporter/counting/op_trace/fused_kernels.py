@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from torch import nn
 
-from exporter.counting.op_trace.provenance import WeightRef
-from exporter.counting.op_trace.scaling import TracedMatmul
-from exporter.introspection import libraries, module_info
-from exporter.torch_compat import private_api
+from ...introspection import libraries, module_info
+from ...torch_compat import private_api
+from .provenance import WeightRef
+from .scaling import TracedMatmul
 
 
 def size_and_training(matrix: WeightRef, chosen_experts: int) -> tuple[float, bool]:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from exporter.flops.cost import DECODER, MEDIA, TEXT
-from exporter.introspection import module_info
-from exporter.introspection.memo import (
+from ...flops.cost import DECODER, MEDIA, TEXT
+from ...introspection import module_info
+from ...introspection.memo import (
     modules_of,
     named_modules_of,
 )
-from exporter.torch_compat import private_api
+from ...torch_compat import private_api
 
 STREAM_BITS = {DECODER: 1, TEXT: 2, MEDIA: 4}  # a tensor made from several belongs to the first
 ACTIVATION = 8  # made from some other input, or by a product

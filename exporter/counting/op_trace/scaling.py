@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from exporter.counting.op_trace.provenance import WeightRef
-from exporter.flops.cost import MEDIA, InputLengths, Term, Unit
+from ...flops.cost import MEDIA, InputLengths, Term, Unit
+from .provenance import WeightRef
 
 
 @dataclass(frozen=True)

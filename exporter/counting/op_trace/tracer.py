@@ -10,9 +10,17 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn
 from torch.overrides import TorchFunctionMode
 
-from exporter.counting.op_trace import fused_kernels
-from exporter.counting.op_trace.matmul_rules import RULES, UNPRICED, Matmul, attention_products
-from exporter.counting.op_trace.provenance import (
+from ...flops.cost import DECODER, MEDIA, TEXT
+from ...introspection import module_info
+from ...introspection.memo import (
+    modules_of,
+    one_of_each_class,
+)
+from ...torch_compat import private_api
+from ...torch_compat.patcher import Patcher
+from . import fused_kernels
+from .matmul_rules import RULES, UNPRICED, Matmul, attention_products
+from .provenance import (
     ACTIVATION,
     STREAM_BITS,
     TensorProvenance,
@@ -20,15 +28,7 @@ from exporter.counting.op_trace.provenance import (
     WeightRef,
     tensors_in,
 )
-from exporter.counting.op_trace.scaling import InputShape, TracedMatmul
-from exporter.flops.cost import DECODER, MEDIA, TEXT
-from exporter.introspection import module_info
-from exporter.introspection.memo import (
-    modules_of,
-    one_of_each_class,
-)
-from exporter.torch_compat import private_api
-from exporter.torch_compat.patcher import Patcher
+from .scaling import InputShape, TracedMatmul
 
 _OWN_NAMESPACES = ("aten", "prims", "profiler", "c10d", "_c10d_functional", "_c10d_functional_autograd", "fsdp")
 _METADATA = frozenset(

@@ -1,7 +1,7 @@
 """The same metrics through OpenTelemetry."""
 
-from exporter.settings import otlp_requested
-from exporter.sinks.interface import Sink, Source
+from ...settings import otlp_requested
+from ..interface import Sink, Source
 
 
 def create(source: Source) -> Sink | None:
@@ -9,7 +9,7 @@ def create(source: Source) -> Sink | None:
     if not asked and source.meter_provider is None:
         return None
     try:
-        from exporter.sinks.otlp.sink import OtlpSink
+        from .sink import OtlpSink
 
         return OtlpSink(source)
     except ImportError as error:

@@ -19,8 +19,8 @@ from opentelemetry.sdk.metrics.export import (
 )
 from opentelemetry.sdk.resources import Resource
 
-from exporter.core.metrics import STEP_DURATION
-from exporter.core.snapshot import STEP_BUCKETS_SECONDS, Snapshot
+from ...core.metrics import STEP_DURATION
+from ...core.snapshot import STEP_BUCKETS_SECONDS, Snapshot
 
 
 def _with_histogram(export: Callable[..., Any], latest: Callable[[], Snapshot | None]) -> Callable[..., Any]:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 
 from opentelemetry.metrics import CallbackOptions, Observation
 
-from exporter.core.metrics import METRICS, STEP_DURATION, Metric
-from exporter.core.records import IntervalRecord
-from exporter.core.snapshot import STEP_BUCKETS_SECONDS, Snapshot
-from exporter.runtime.errors import ErrorReporter
-from exporter.runtime.stderr import unwritten_text_dropped
-from exporter.sinks.interface import PushSink, Source
-from exporter.version import __version__
+from ...core.metrics import METRICS, STEP_DURATION, Metric
+from ...core.records import IntervalRecord
+from ...core.snapshot import STEP_BUCKETS_SECONDS, Snapshot
+from ...runtime.errors import ErrorReporter
+from ...runtime.stderr import unwritten_text_dropped
+from ...version import __version__
+from ..interface import PushSink, Source
 
 DEFAULT_INTERVAL_SECONDS = 15.0
 _SAME_COLLECTION_SECONDS = 0.05  # the callbacks of one collection share a snapshot, so that its counters agree
@@ -37,7 +37,7 @@ class OtlpSink(PushSink):
         super().__init__(source, _interval_seconds(source.errors) if self._owns_provider else 1.0)
         self._provider = source.meter_provider
         if self._owns_provider:
-            from exporter.sinks.otlp.provider import own_provider
+            from .provider import own_provider
 
             self._provider = own_provider(lambda: self._shared[1] if self._shared else None)
         self._pid = os.getpid()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from exporter.sinks.prometheus.page import CONTENT_TYPE
+from .page import CONTENT_TYPE
 
 MAX_CONNECTIONS = 128
 MAX_REQUEST_BYTES = 16_384

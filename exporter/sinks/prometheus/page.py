@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
-from exporter.core.metrics import METRICS, STEP_DURATION, Metric
-from exporter.core.snapshot import STEP_BUCKETS_SECONDS, Snapshot
+from ...core.metrics import METRICS, STEP_DURATION, Metric
+from ...core.snapshot import STEP_BUCKETS_SECONDS, Snapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _HISTOGRAM = [*(("_bucket", str(bound)) for bound in (*STEP_BUCKETS_SECONDS, "+Inf")), ("_count",), ("_sum",)]

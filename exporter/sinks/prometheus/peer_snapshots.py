@@ -7,7 +7,7 @@ from functools import cached_property
 
 import psutil
 
-from exporter.core.snapshot import Snapshot, without_live_fields
+from ...core.snapshot import Snapshot, without_live_fields
 
 ENDED = ("finished", "failed")
 STALE_SECONDS = 5.0

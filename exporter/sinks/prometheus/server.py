@@ -8,14 +8,14 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from exporter.core.snapshot import Snapshot
-from exporter.runtime.stderr import say
-from exporter.sinks.interface import Sink, Source
-from exporter.sinks.prometheus import rank_channel
-from exporter.sinks.prometheus.http import Endpoint
-from exporter.sinks.prometheus.page import ExpositionRenderer
-from exporter.sinks.prometheus.peer_snapshots import ENDED, PeerSnapshots
-from exporter.sinks.prometheus.torchrun import LauncherClient
+from ...core.snapshot import Snapshot
+from ...runtime.stderr import say
+from ..interface import Sink, Source
+from . import rank_channel
+from .http import Endpoint
+from .page import ExpositionRenderer
+from .peer_snapshots import ENDED, PeerSnapshots
+from .torchrun import LauncherClient
 
 TICK_SECONDS = 1.5
 JOIN_SECONDS = 2.0  # to hear from a leader, or for the port that a dead one held to come free

@@ -19,13 +19,13 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Any
 
-from exporter.core.metrics import LIFECYCLE_METRICS
-from exporter.core.snapshot import Snapshot
-from exporter.runtime.stderr import say
-from exporter.sinks.prometheus import rank_channel
-from exporter.sinks.prometheus.http import Endpoint
-from exporter.sinks.prometheus.page import ExpositionRenderer
-from exporter.sinks.prometheus.peer_snapshots import ENDED, NOTICE_SECONDS
+from ...core.metrics import LIFECYCLE_METRICS
+from ...core.snapshot import Snapshot
+from ...runtime.stderr import say
+from . import rank_channel
+from .http import Endpoint
+from .page import ExpositionRenderer
+from .peer_snapshots import ENDED, NOTICE_SECONDS
 
 _TOKEN_VARIABLE = "_MFU_EXPORTER_LAUNCHER"
 

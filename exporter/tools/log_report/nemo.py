@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from exporter.flops.config import whole_number
+from ...flops.config import whole_number
 
 MAX_YAML_BYTES = 2**20
 # For each name: the family that has its layers, and the vocabulary that NeMo assumes.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
-from exporter.tools.perplexity.samples import Message, Sample
+from .samples import Message, Sample
 
 
 @dataclass(frozen=True)

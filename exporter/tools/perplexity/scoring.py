@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from exporter.counting.from_modules import ModuleTreeCounter
-from exporter.counting.resolver import known_architecture
-from exporter.flops.conventions import CONVENTIONS
-from exporter.flops.cost import TEXT, text_batch
-from exporter.tools.loading import loading
-from exporter.tools.perplexity.encoding import Encoded
+from ...counting.from_modules import ModuleTreeCounter
+from ...counting.resolver import known_architecture
+from ...flops.conventions import CONVENTIONS
+from ...flops.cost import TEXT, text_batch
+from ..loading import loading
+from .encoding import Encoded
 
 LOSS_ROWS = 64  # logits turned into losses at a time
 

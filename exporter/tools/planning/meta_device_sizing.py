@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from exporter.counting.from_modules import ModuleTreeCounter
-from exporter.counting.op_trace.scaling import InputShape, attribute
-from exporter.counting.op_trace.tracer import ForwardTracer
-from exporter.flops.cost import DECODER, TEXT, Term
-from exporter.introspection import module_info
-from exporter.tools.loading import loading
-from exporter.tools.planning.plan import ModelSize
-from exporter.torch_compat import private_api
+from ...counting.from_modules import ModuleTreeCounter
+from ...counting.op_trace.scaling import InputShape, attribute
+from ...counting.op_trace.tracer import ForwardTracer
+from ...flops.cost import DECODER, TEXT, Term
+from ...introspection import module_info
+from ...torch_compat import private_api
+from ..loading import loading
+from .plan import ModelSize
 
 MAX_TRACED_LENGTH = 509  # the cost model scales from there; a prime is unlike any of the model's own sizes
 _GROUPS = (

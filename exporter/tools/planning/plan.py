@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from exporter.flops.conventions import CONVENTIONS, Convention
-from exporter.flops.cost import CostModel, Term, merged, text_batch
-from exporter.flops.formula import Architecture, terms_of
+from ...flops.conventions import CONVENTIONS, Convention
+from ...flops.cost import CostModel, Term, merged, text_batch
+from ...flops.formula import Architecture, terms_of
 
 SECONDS_A_DAY = 86_400
 _MULTIPLES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
@@ -84,7 +84,7 @@ def amount(name: str, text: str) -> float:
 
 
 def peak_of(device: str) -> float:
-    from exporter.devices.hardware import Device
+    from ...devices.hardware import Device
 
     peak = Device("accelerator", device).peak()
     if peak is None:
