@@ -21,6 +21,14 @@ SCRIPT = """
         time.sleep(600 * ("--wait" in sys.argv))
         sys.exit(5)
 """
+TRAINS = """
+import torch
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    model(torch.ones(2, 4)).sum().backward()
+    optimizer.step()
+"""
 
 
 @pytest.fixture
@@ -34,6 +42,25 @@ def test_a_script_keeps_its_arguments_exit_code_and_sitecustomize(script, tmp_pa
     done = cli("run", script, "--spawn", "--json", "a b", check=False, PYTHONPATH=f"{tmp_path}:{ROOT}")
     assert (done.returncode, done.stdout) == (5, "kept ['--spawn', '--json', 'a b']\n")
     assert done.stderr.count("mfu-exporter: serving") == 1
+
+
+@pytest.mark.parametrize("imported", ["never", "first", "late", "late, from another folder"])
+def test_a_projects_own_exporter_module_is_neither_run_nor_shadowed(imported, tmp_path):
+    folder = tmp_path / "tools" if "folder" in imported else tmp_path
+    folder.mkdir(exist_ok=True)
+    (folder / "exporter.py").write_text("print('own')")
+    lines = ["import exporter"] * (imported == "first") + [TRAINS]
+    lines += [f"import sys; sys.path.insert(0, {str(folder)!r}); import exporter"] * imported.startswith("late")
+    (tmp_path / "train.py").write_text("\n".join(lines))
+    done = cli("run", tmp_path / "train.py")
+    assert done.stdout == "own\n" * (imported != "never") and done.stderr.count("mfu-exporter: serving") == 1
+
+
+def test_a_script_that_imports_the_agent_late_gets_the_one_that_runs(tmp_path):
+    late = "import exporter.api, exporter.handle; agent = exporter.api.running()"
+    shown = "print(exporter.start() is agent, isinstance(agent, exporter.handle.Agent), agent.snapshot().steps)"
+    (tmp_path / "train.py").write_text("\n".join((TRAINS, late, shown)))
+    assert cli("run", tmp_path / "train.py").stdout == "True True 2\n"
 
 
 def test_under_torchrun_only_the_ranks_run_an_agent_and_a_signal_reaches_them(script, tmp_path):

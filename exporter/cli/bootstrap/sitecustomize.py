@@ -13,6 +13,43 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+HERE = os.path.dirname(os.path.abspath(__file__))
+PACKAGE = os.path.dirname(os.path.dirname(HERE))
+# A project may have its own module called `exporter`, so the agent is loaded under this name unless it is imported.
+PRIVATE_NAME = "_mfu_exporter"
+
+
+def _is_the_agent(spec: Any) -> bool:
+    folders = getattr(spec, "submodule_search_locations", None) or ()
+    return any(os.path.isfile(os.path.join(folder, "cli", "bootstrap", "sitecustomize.py")) for folder in folders)
+
+
+def _agent_module(name: str) -> Any:
+    imported = _is_the_agent(getattr(sys.modules.get("exporter"), "__spec__", None))
+    return importlib.import_module(f"{'exporter' if imported else PRIVATE_NAME}.{name}")
+
+
+class _PrivateName:
+    """Finds the agent under its private name. Once it is loaded so, importing it as `exporter` gives that same copy."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name == PRIVATE_NAME:
+            return importlib.util.spec_from_file_location(name, os.path.join(PACKAGE, "__init__.py"))
+        if name.partition(".")[0] != "exporter" or PRIVATE_NAME not in sys.modules:
+            return None
+        if name == "exporter":
+            others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+            is_alias = _is_the_agent(next(filter(None, others), None))
+        else:
+            is_alias = sys.modules.get("exporter") is sys.modules[PRIVATE_NAME]
+        return importlib.machinery.ModuleSpec(name, self) if is_alias else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        sys.modules[module.__name__] = importlib.import_module(PRIVATE_NAME + module.__name__.removeprefix("exporter"))
+
 
 def _start_with_first_optimizer(module: Any) -> None:
     original, tried = module.Optimizer.__init__, set()
@@ -27,11 +64,10 @@ def _start_with_first_optimizer(module: Any) -> None:
         if os.getpid() not in tried and not importing:
             tried.add(os.getpid())
             try:
-                import exporter
-
-                exporter.start()
-            except Exception as error:
-                print(f"mfu-exporter: not started in {sys.executable}: {error!r}", file=sys.stderr)
+                _agent_module("api").start()
+            except (ImportError, SyntaxError) as error:  # this Python lacks what the agent needs
+                with suppress(OSError):
+                    os.write(2, f"mfu-exporter: not started in {sys.executable}: {error!r}\n".encode(errors="replace"))
 
     module.Optimizer.__init__ = __init__
 
@@ -45,15 +81,15 @@ def _watch_launches(module: Any) -> None:
     def launch_agent(*args: Any, **kwargs: Any) -> Any:
         # A launcher whose Python lacks the package does without. If its ranks lack it too, they say so.
         with suppress(Exception):
-            from exporter.sinks.prometheus.torchrun import watch
-
-            watch()
+            _agent_module("sinks.prometheus.torchrun").watch()
         return original(*args, **kwargs)
 
     module.launch_agent = launch_agent
 
 
 class _AfterImport:
+    """Calls a function once a module has been imported. This file cannot count on any library for that."""
+
     def __init__(self, name: str, then: Callable[[Any], None]) -> None:
         self._name, self._then = name, then
 
@@ -74,8 +110,7 @@ class _AfterImport:
 
 
 def _run_shadowed_sitecustomize() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec is not None and spec.loader is not None:
         module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
@@ -83,6 +118,7 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _PrivateName())
     sys.meta_path.insert(0, _AfterImport("torch.optim.optimizer", _start_with_first_optimizer))
     sys.meta_path.insert(0, _AfterImport("torch.distributed.launcher.api", _watch_launches))
     _run_shadowed_sitecustomize()

@@ -194,7 +194,12 @@ class NodeMetricsServer(Sink):
         self._needs_broadcast = False
         if self._followers:
             known = [vars(snapshot) for snapshot in (*self._peers.gone.values(), self._served or self._snapshot())]
-            news = {"port": self.port, "scraped": self._scraped, "ended": self._ended_and_scraped, "known": known}
+            news: dict[str, Any] = {
+                "port": self.port,
+                "scraped": self._scraped,
+                "ended": self._ended_and_scraped,
+                "known": known,
+            }
             room = max(0, MAX_SNAPSHOTS_IN_NEWS - len(known))
             news["running"] = [(pid, vars(snapshot)) for pid, snapshot in self._peers.running()[:room]]
             rank_channel.send(news, *self._followers)
