@@ -5,6 +5,7 @@ from typing import Any
 
 from .interface import Adapter, Patch, Role
 
+_STATES = "torch.distributed.fsdp._fully_shard._fsdp_state"
 _GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 
 
@@ -22,6 +23,7 @@ ADAPTER = Adapter(
         Patch(_GROUPS, "FSDPParamGroup.wait_for_unshard", Role.WAIT),
         Patch(_GROUPS, "foreach_reduce", Role.WAIT),
         Patch(_GROUPS, "FSDPParamGroup._wait_for_post_backward", Role.WAIT),
+        Patch(_STATES, "FSDPState._root_post_backward_final_callback", Role.WAIT),
     ),
     transparent_wrappers={"FullyShardedDataParallel": "_fsdp_wrapped_module"},
     sharding_classes=("FSDPModule", "FullyShardedDataParallel"),
