@@ -19,7 +19,7 @@ lint: $(VENV)/.dev
 
 # Uses PYTHON as it is if that already has what the checks need, as a GPU machine's usually does.
 gpu-check:
-	@if $(PYTHON) -c 'import torch, transformers, pytest, pynvml, prometheus_client, psutil, platformdirs' 2>/dev/null; \
+	@if $(PYTHON) -c 'import torch, transformers, pytest, pynvml, prometheus_client, psutil, platformdirs, wrapt' 2>/dev/null; \
 	then $(PYTHON) -m pytest -s tests/gpu; \
 	else $(MAKE) test ARGS='-n 0 -s tests/gpu'; fi
 

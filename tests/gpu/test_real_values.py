@@ -1,16 +1,16 @@
-"""`make gpu-check`: what only a real CUDA device can show. It prints each figure that it measures."""
+"""What only a real CUDA device can show. It prints each figure that it measures."""
 
 import statistics
-import time
 
 import pytest
 import torch
 
 import exporter
-from tests.support.models import llama, mask_of, t_flops
-from tests.support.processes import eventually, python
+from tests.support.gpu import needs_cuda, needs_real_gpu, settled, timed
+from tests.support.models import llama
+from tests.support.processes import eventually
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+pytestmark = [*needs_cuda, needs_real_gpu]
 
 WIDTH, LAYERS, MLP, VOCABULARY, ROWS, LENGTH = 2048, 8, 5632, 32_000, 8, 2048
 
@@ -34,25 +34,6 @@ def job():
     return parts
 
 
-def timed(work):
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - began
-
-
-def settled(agent):
-    torch.cuda.synchronize()
-    exporter.stop()
-    assert not agent.snapshot().errors
-    return agent.snapshot()
-
-
-def test_start_does_not_initialise_cuda():
-    assert python("import torch, exporter; exporter.start(); print(torch.cuda.is_initialized())").stdout == "False\n"
-
-
 def test_the_card_and_its_peak(job):
     agent = exporter.start()
     train(*job, 3)
@@ -62,34 +43,6 @@ def test_the_card_and_its_peak(job):
     print(f"\n{last.info}\npeak {last.peak_flops_per_second:.4g}, best product {rate:.4g}\n{readings}")
     assert last.info["device"] == torch.cuda.get_device_name() and readings["memory_used_bytes"] > 1e9
     assert 0.5 < rate / last.peak_flops_per_second < 1.15
-
-
-class Padded(torch.nn.Module):
-    """Takes a mask, and never looks at it on the host as transformers' models do."""
-
-    def __init__(self):
-        super().__init__()
-        self.words, self.lm_head = torch.nn.Embedding(100, 64), torch.nn.Linear(64, 100)
-
-    def forward(self, input_ids, attention_mask):
-        return (self.lm_head(self.words(input_ids)) * attention_mask[..., None]).square().mean()
-
-
-def test_padded_batches_cause_no_sync():
-    model, ids, mask = Padded().cuda(), torch.ones(2, 8, dtype=torch.long).cuda(), mask_of([8, 3], 8).cuda()
-    optimizer, agent, count = torch.optim.SGD(model.parameters(), lr=0.1), exporter.start(), mask.sum()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for _ in range(20):
-            model(ids, mask).backward()
-            optimizer.step()
-            agent.snapshot()
-        with exporter.step(tokens=count):
-            pass
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    last = settled(agent)
-    assert (last.steps, last.tokens, last.padding_tokens) == (20, 20 * 11, 19 * 5) and last.loss is not None
 
 
 def test_step_time_and_mfu_match_synchronised_timing(job):
@@ -102,26 +55,6 @@ def test_step_time_and_mfu_match_synchronised_timing(job):
     expected = flops / seconds / last.peak_flops_per_second
     print(f"\nstep {last.step_seconds:.5f} s against {seconds:.5f}; MFU {last.mfu:.4f} against {expected:.4f}")
     assert last.step_seconds == pytest.approx(seconds, rel=0.01) and last.mfu == pytest.approx(expected, rel=0.01)
-
-
-def test_cuda_graphs():
-    def losses(watched):
-        torch._dynamo.reset()
-        torch.manual_seed(0)
-        model, ids = llama().cuda(), torch.randint(1000, (2, 16), device="cuda")
-        compiled, optimizer = torch.compile(model, mode="reduce-overhead"), torch.optim.SGD(model.parameters(), lr=0.1)
-        agent, seen = watched and exporter.start(), []
-        for _ in range(10):
-            loss = compiled(input_ids=ids, labels=ids).loss
-            loss.backward()
-            seen.append(loss.item())
-            optimizer.step()
-            optimizer.zero_grad()
-        return seen, agent and settled(agent)
-
-    (plain, _), (watched, last) = losses(False), losses(True)
-    assert watched == pytest.approx(plain, rel=1e-4)  # atomic adds make the embedding's backward vary by itself
-    assert (last.steps, last.model_flops) == (9, 9 * t_flops(16, 16))
 
 
 def test_overhead_is_under_a_thousandth(job):

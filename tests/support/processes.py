@@ -35,7 +35,8 @@ def program(name):
 
 
 def environment(**variables):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **{name: str(value) for name, value in variables.items()}}
+    path = os.environ["PYTHONPATH"] if "CUDA_SIM" in os.environ else str(ROOT)  # which leads to its torch
+    return {**os.environ, "PYTHONPATH": path, **{name: str(value) for name, value in variables.items()}}
 
 
 def run(*command, check=True, timeout=300, cwd=None, stdin=None, **variables):

@@ -1,0 +1,39 @@
+"""Rank 0 of a job on NCCL, whose other rank is simulated."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.gpu import needs_cuda, needs_simulator
+from tests.support.models import T_PAIR, T_TOKEN
+from tests.support.processes import run
+
+pytestmark = [*needs_cuda, needs_simulator]
+
+
+def job(*arguments):
+    variables = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+    done = run(sys.executable, "-m", "tests.support.nccl_job", *arguments, **variables)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_a_bare_start_counts_a_llama_under_trainer_with_fsdp2(tmp_path):
+    last = job("trainer", tmp_path)
+    assert last["sharded"] and last["collectives"] > 0 and not last["errors"] and last["world_size"] == 2
+    # Six steps, of which the first finds the model. Each has two micro-batches of a row of 16 and a row of 5.
+    assert (last["steps"], last["tokens"], last["padding_tokens"]) == (5, 10 * 21, 10 * 11)
+    assert last["model_flops"] == 10 * (21 * T_TOKEN + (16**2 + 5**2) * T_PAIR)
+    assert (last["info"]["device"], last["info"]["dtype"]) == ("NVIDIA H100 80GB HBM3", "bf16") and last["mfu"] > 0
+    # cuBLAS was asked for this much in all six. The little more is the table of rotary angles.
+    executed = last["model_flops"] + last["padding_flops"]
+    assert executed / 5 == pytest.approx(last["product_flops"] / 6, rel=1e-3)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_waits_for_a_slow_rank_are_the_same_whether_timed_in_every_step_or_sampled(wrapper):
+    figures = job("waits", wrapper)
+    for way in ("every step", "sampled"):
+        assert figures[way]["wait_seconds"] == pytest.approx(figures[way]["collective_seconds"], rel=0.2)
+    assert figures["sampled"]["events"] < figures["every step"]["events"] / 2
+    assert figures["every step"]["collectives"] == figures["sampled"]["collectives"] == figures["bare collectives"]
