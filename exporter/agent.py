@@ -78,6 +78,8 @@ class LiveAgent(Agent):
         if self._final is not None:
             return self._final
         identity, state = self._identify(), self._recorder.phases.state
+        with self.errors.guard("capture"):
+            self._recorder.flush()
         with self.errors.guard("accounting"):
             return Snapshot(identity.run, identity.rank, identity.world_size, state, **self._numbers())
         errors = dict(self.errors.counts)

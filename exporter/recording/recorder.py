@@ -28,6 +28,7 @@ from .step_boundary import Mode, StepBoundary
 # When nobody reads the numbers, the training thread accounts for the queue itself once it holds this much.
 MAX_QUEUED_MARKS = 512
 MAX_QUEUED_BYTES = 2 * 2**20
+COLLECT_SECONDS = 0.03
 _LISTED_NUMBER_BYTES = 32
 
 
@@ -59,6 +60,7 @@ class Recorder:
         self._in_backward_tail = False
         self._record_bytes = 0  # of all the steps so far, their readings apart
         self._bytes_at_last_drain = 0
+        self._collected_at = 0.0
 
     def flush(self) -> None:
         """Hands on what the device has finished, if this is the thread that may ask it."""
@@ -77,7 +79,10 @@ class Recorder:
         self.last_step_ended_at = now
         self._sampler.plan(self.boundary.steps_ended, 0.0 if began is None else now - began)
         self._record_bytes += CALL_BYTES * len(step.calls)
-        self._keep_queue_short()
+        # Steps that are too short to time in full are also cheaper to collect from the device several at a time.
+        if step.compute_timed or now - self._collected_at > COLLECT_SECONDS:
+            self._collected_at = now
+            self._keep_queue_short()
 
     def _keep_queue_short(self) -> None:
         timeline = self.phases.timeline

@@ -4,6 +4,7 @@ import ctypes
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from time import perf_counter
 from typing import Any
 
@@ -18,6 +19,7 @@ MAX_COPIED_BYTES = 16 * 2**20  # on their way from the device at one time
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 Convert = Callable[..., Any]
+_has_happened = methodcaller("query")
 
 
 def _values(tensor: torch.Tensor, ours: bool) -> Any:
@@ -108,6 +110,7 @@ class DeviceTimeline(HostTimeline):
         self._done_seconds = 0.0  # when it did, on the marks' clock
         self._staged_marks = self._copied_bytes = 0
         self._lost_marks = False
+        self._polling = False  # a signal handler may ask for a snapshot in the middle of a poll
 
     def _stage_without_event(self, mark: Mark) -> None:
         if self._staged_marks >= MAX_STAGED_MARKS:
@@ -166,19 +169,23 @@ class DeviceTimeline(HostTimeline):
             self._complete(copy)
         return reading
 
-    @private_api.unobserved
     def _complete(self, copy: _PendingCopy) -> None:
         self._fill(copy.reading, copy.convert, [each if each is None else _values(each, True) for each in copy.tensors])
 
+    @private_api.unobserved
     def poll(self) -> None:
         stamps = self._stamps
-        if not stamps or self.capturing():
+        if not stamps or self._polling or self.capturing():
             return
-        while stamps and (stamp := stamps[0]).event.query() and all(other.query() for other in stamp.other_events):
-            while stamp.copies:
-                self._copied_bytes -= (copy := stamp.copies.pop()).nbytes
-                self._complete(copy)
-            self._time_marks(stamps.popleft())
+        try:
+            self._polling = True
+            while stamps and (stamp := stamps[0]).event.query() and all(map(_has_happened, stamp.other_events)):
+                while stamp.copies:
+                    self._copied_bytes -= (copy := stamp.copies.pop()).nbytes
+                    self._complete(copy)
+                self._time_marks(stamps.popleft())
+        finally:
+            self._polling = False
 
     def _time_marks(self, stamp: _Stamp) -> None:
         """Marks that had no event of their own share the device's time as they shared the host's."""
