@@ -12,23 +12,15 @@ import torch
 
 from ..core.records import Mark, Reading, StepKind
 from ..torch_compat import private_api
+from .host_buffers import HostBuffer, PinnedBuffers, copy_on_host
 
 MAX_EVENTS = 2048
 MAX_STAGED_MARKS = 16_384
-MAX_COPIED_BYTES = 16 * 2**20  # on their way from the device at one time
+MAX_COPIED_BYTES = 14 * 2**20  # on their way from the device at one time
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 Convert = Callable[..., Any]
 _has_happened = methodcaller("query")
-
-
-def _values(tensor: torch.Tensor, ours: bool) -> Any:
-    """A number or an array. The user's tensor is copied, because numpy() forbids resizing the storage it shares."""
-    if not tensor.ndim:
-        return tensor.tolist()
-    if tensor.is_floating_point() or not ours:
-        tensor = tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=not ours)
-    return tensor.numpy()
 
 
 class HostTimeline:
@@ -46,7 +38,7 @@ class HostTimeline:
         """What `convert` makes of the tensors' values. It is filled in before any later mark is handed on."""
         reading = Reading()
         if all(each is None or (type(each) in _PLAIN and each.is_cpu) for each in tensors):
-            self._fill(reading, convert, [each if each is None else _values(each, False) for each in tensors])
+            self._fill(reading, convert, [each if each is None else copy_on_host(each).values() for each in tensors])
         return reading
 
     def _fill(self, reading: Reading, convert: Convert, values: list[Any]) -> None:
@@ -72,7 +64,7 @@ class _PendingCopy:
 
     reading: Reading
     convert: Convert
-    tensors: list[torch.Tensor | None]
+    buffers: list[HostBuffer | None]
     streams: list[Any]
     nbytes: int
 
@@ -106,6 +98,7 @@ class DeviceTimeline(HostTimeline):
         self._copies: list[_PendingCopy] = []
         self._stamps: deque[_Stamp] = deque()
         self._spare_events: list[Any] = []
+        self._pinned = PinnedBuffers()
         self._done: _Stamp | None = None  # the latest stamp that the device has reached
         self._done_seconds = 0.0  # when it did, on the marks' clock
         self._staged_marks = self._copied_bytes = 0
@@ -149,19 +142,19 @@ class DeviceTimeline(HostTimeline):
             self.poll()
         copy = _PendingCopy(reading, convert, [], [], least)
         for tensor in tensors:
-            if tensor is not None:
-                if type(tensor) not in _PLAIN or self._copied_bytes >= MAX_COPIED_BYTES:
-                    return reading
+            if tensor is None:
+                copy.buffers.append(None)
+            elif type(tensor) not in _PLAIN or self._copied_bytes >= MAX_COPIED_BYTES:
+                return reading
+            elif (device := tensor.device) == self._device or device.type == self._device.type:
                 copy.nbytes += tensor.nbytes
-                if tensor.is_cpu:
-                    tensor = tensor.detach().clone()
-                elif (device := tensor.device).type == self._device.type:
-                    copy.streams.append(self._current_stream(device))
-                    # Into pinned memory, so it does not wait.
-                    tensor = (tensor.detach() if tensor.requires_grad else tensor).to("cpu", non_blocking=True)
-                else:
-                    return reading
-            copy.tensors.append(tensor)
+                copy.streams.append(self._current_stream(device))
+                copy.buffers.append(self._pinned.begin_copy(tensor))
+            elif tensor.is_cpu:
+                copy.nbytes += tensor.nbytes
+                copy.buffers.append(copy_on_host(tensor))
+            else:
+                return reading
         if copy.streams:
             self._copies.append(copy)
             self._copied_bytes += copy.nbytes
@@ -170,7 +163,9 @@ class DeviceTimeline(HostTimeline):
         return reading
 
     def _complete(self, copy: _PendingCopy) -> None:
-        self._fill(copy.reading, copy.convert, [each if each is None else _values(each, True) for each in copy.tensors])
+        self._fill(copy.reading, copy.convert, [buffer and buffer.values() for buffer in copy.buffers])
+        for buffer in filter(None, copy.buffers):
+            self._pinned.give_back(buffer)
 
     @private_api.unobserved
     def poll(self) -> None:
@@ -212,6 +207,7 @@ class DeviceTimeline(HostTimeline):
     def close(self) -> None:
         # Now, and not when the collector finds them, which might be in a forked child.
         self._stamps.clear()
+        self._pinned.clear()
         self._spare_events, self._copies, self._done = [], [], None
 
     def abandon(self) -> None:

@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 _frames: Any = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
 _contexts: Any = torch._dynamo.eval_frame
+_dynamo_state: Any = torch._guards._TLS
 _fx: Any = torch.fx._symbolic_trace
 
 PIPELINE_STAGE_CLASS = "_PipelineStageBase"
@@ -67,10 +68,10 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return next((c for n, c in children(module) if n == "_orig_mod"), module)
 
 
-@dynamo_skip_recursive
+@dynamo_skip_frame
 def dynamo_is_tracing() -> bool:
     """For real Python that dynamo runs while it traces, where `is_compiling` is for the code that it traces."""
-    return torch._guards.CompileContext.try_get() is not None
+    return getattr(_dynamo_state, "compile_context", None) is not None
 
 
 def is_being_traced() -> bool:
@@ -125,7 +126,8 @@ def custom_operator_name(function: object) -> str:
 
 def capture_check(backend: Any) -> Callable[[], bool]:
     """A function that says whether the current stream is capturing a graph. `backend` is such as `torch.cuda`."""
-    check: Callable[[], bool] = getattr(backend, "is_current_stream_capturing", bool)
+    public = getattr(backend, "is_current_stream_capturing", bool)
+    check: Callable[[], bool] = getattr(_C, f"_{backend.__name__.rpartition('.')[2]}_isCurrentStreamCapturing", public)
     return check
 
 
