@@ -21,6 +21,8 @@ PARALLEL_KINDS = ("tensor", "pipeline", "context", "expert")
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of one agent, checked and with their defaults."""
+
     port: int = DEFAULT_PORT
     address: str = field(default_factory=lambda: "0.0.0.0" if in_pod() else "127.0.0.1")
     run: str | None = None

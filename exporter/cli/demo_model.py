@@ -19,6 +19,8 @@ HEAD_DIM = 64
 
 
 class Block(nn.Module):
+    """One layer of the demo's transformer."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.before_attention, self.before_mlp = nn.LayerNorm(width), nn.LayerNorm(width)
@@ -34,6 +36,8 @@ class Block(nn.Module):
 
 
 class ByteGPT(nn.Module):
+    """The demo's model, which predicts the next byte."""
+
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(VOCABULARY, width), nn.Embedding(CONTEXT, width)
@@ -48,6 +52,8 @@ class ByteGPT(nn.Module):
 
 
 class Passages(IterableDataset[tuple[Tensor, Tensor]]):
+    """The demo's data: padded passages of Python's own library."""
+
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         modules = (argparse, collections, decimal, statistics)
         text = " ".join(" ".join(pydoc.plain(pydoc.render_doc(module)) for module in modules).split()).encode()

@@ -18,6 +18,8 @@ _MAX_EXPONENT = 700.0
 
 
 class Stage(str, Enum):
+    """What is scored: the answers of conversations, or plain text."""
+
     sft = "sft"
     pt = "pt"
 

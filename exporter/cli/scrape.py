@@ -17,6 +17,8 @@ FLOP_PARTS = {"useful": "model_flops", "padding": "padding_flops", "recomputatio
 
 @dataclass
 class Rank:
+    """One rank's part of a scrape."""
+
     values: dict[str, float] = field(default_factory=dict)  # by metric, less "training_"; phases by their own name
     labels: dict[str, str] = field(default_factory=dict)  # state, reason, and those of training_info
 

@@ -20,6 +20,8 @@ _SUFFIXES |= {"Cel": "_celsius", "{flop}/s": "_per_second"}
 
 @dataclass(frozen=True)
 class Metric:
+    """One metric, and how to read its points from a snapshot."""
+
     otel_name: str
     kind: Kind
     unit: str

@@ -36,12 +36,16 @@ def initialise() -> None:
 
 @dataclass(frozen=True)
 class GpuReading:
+    """What one GPU reported at one moment."""
+
     uuid: str
     values: dict[str, float] = field(default_factory=dict)  # only what the GPU answered
     throttled: dict[str, float] = field(default_factory=dict)
 
 
 class Gpu:
+    """One GPU or MIG slice, as NVML sees it."""
+
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         self.name: str = pynvml.nvmlDeviceGetName(handle)

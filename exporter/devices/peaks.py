@@ -21,6 +21,8 @@ _BY_SM_COUNT = {("MI250X/MI250", 110): "MI250X", ("MI250X/MI250", 104): "MI250"}
 
 @dataclass(frozen=True)
 class Peak:
+    """The most FLOP/s that a device can do in one precision, and where that figure is from."""
+
     flops_per_second: float
     dtype: str
     source: str  # "table", "unconfirmed", "measured" or "user"

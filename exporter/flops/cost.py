@@ -70,6 +70,8 @@ class Term:
 
 @dataclass(frozen=True)
 class CostModel:
+    """A model's FLOPs as a function of its batch."""
+
     terms: tuple[Term, ...]
     source: str
     embedding_weights: int = 0  # of the token table, which verl's conventions bill

@@ -22,6 +22,8 @@ from .layers import (
 
 @dataclass(frozen=True)
 class Family:
+    """How the models of one `model_type` are built."""
+
     blocks: tuple[Block, ...]  # of one layer
     norms: int = 2  # in one layer
     norm_bias: bool = False

@@ -18,6 +18,8 @@ class UnknownModelError(ValueError):
 
 @dataclass(frozen=True)
 class Architecture:
+    """A family's blocks, at the sizes of one config."""
+
     layers: tuple[tuple[SizedBlock, ...], ...]
     embedding: SizedBlock
     final_norm: SizedBlock

@@ -57,6 +57,8 @@ def always(fields: ConfigView, layer: int) -> bool:
 
 @dataclass(frozen=True)
 class Attention:
+    """An attention block, and the config fields that give its options."""
+
     bias: Flag = "attention_bias"
     out_bias: Flag | None = None  # None: as `bias`
     head_norm: Flag = False  # queries and keys are normalised head by head
@@ -105,6 +107,8 @@ def latent_attention(fields: ConfigView, layer: int) -> list[SizedBlock]:
 
 @dataclass(frozen=True)
 class Mlp:
+    """A feed-forward block."""
+
     gated: bool = True
     bias: Flag = False
     width: str = "intermediate_size"
@@ -124,6 +128,8 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture of feed-forward experts."""
+
     expert: Mlp
     shared: Mlp | None = None
     shared_gate: bool = False
@@ -154,6 +160,8 @@ def gated_delta_net(fields: ConfigView, layer: int) -> list[SizedBlock]:
 
 @dataclass(frozen=True)
 class Mamba2:
+    """A Mamba 2 state-space block."""
+
     heads: str = "num_heads"
     head_dim: str = "head_dim"
 
@@ -171,6 +179,8 @@ class Mamba2:
 
 @dataclass(frozen=True)
 class PerLayerChoice:
+    """One of two blocks, chosen for each layer by a rule."""
+
     rule: Rule
     then: Block
     otherwise: Block

@@ -17,6 +17,8 @@ _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JO
 
 @dataclass(frozen=True)
 class Identity:
+    """A process's place in its job."""
+
     run: str
     rank: int = 0
     world_size: int = 1

@@ -25,12 +25,16 @@ _PACKAGES = (
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     topic: str
     seen: str
     advice: str | None = None  # only where there is a problem
 
 
 class _Warnings(ErrorReporter):
+    """Collects what the agent logs during a check."""
+
     def __init__(self) -> None:
         super().__init__()
         self.messages: list[str] = []

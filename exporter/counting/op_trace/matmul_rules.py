@@ -10,6 +10,8 @@ from torch import Tensor
 
 
 class Matmul(NamedTuple):
+    """One matrix product inside a torch function."""
+
     macs: float
     left: tuple[Any, ...]  # the tensors that each operand is made from
     right: tuple[Any, ...]

@@ -45,12 +45,16 @@ class _BufferedRequest(BaseHTTPRequestHandler):
 
 @dataclass
 class _Client:
+    """One open connection."""
+
     deadline: float
     request: bytes = b""
     unsent: bytes = b""
 
 
 class Endpoint:
+    """An HTTP server that its owner's selector drives."""
+
     def __init__(self, selector: selectors.BaseSelector, page: Callable[[], bytes]) -> None:
         self._selector, self._page = selector, page
         self._listeners: list[socket.socket] = []

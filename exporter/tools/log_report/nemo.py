@@ -20,6 +20,8 @@ MODELS: dict[str, dict[str, Any]] = {
 
 
 class NemoRun:
+    """The config of one NeMo run."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         try:

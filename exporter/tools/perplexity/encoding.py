@@ -9,11 +9,15 @@ from .samples import Message, Sample
 
 @dataclass(frozen=True)
 class Encoded:
+    """One sample as tokens."""
+
     ids: list[int]
     scored: list[bool]  # never the first, which nothing predicts
 
 
 class Encoder:
+    """Turns samples into tokens, and marks those that are scored."""
+
     def __init__(self, tokenizer: Any, plain: bool, cutoff: int, score_prompts: bool) -> None:
         self._tokenizer, self._cutoff, self._score_prompts = tokenizer, cutoff, score_prompts
         self.plain = plain or not tokenizer.chat_template

@@ -24,6 +24,8 @@ Message = dict[str, str]
 
 @dataclass(frozen=True)
 class Sample:
+    """One text or conversation of a data set."""
+
     place: str  # its file and line
     content: str | list[Message]
 

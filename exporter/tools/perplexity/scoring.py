@@ -21,6 +21,8 @@ LOSS_ROWS = 64  # logits turned into losses at a time
 
 @dataclass(frozen=True)
 class Scores:
+    """The losses of a data set's samples."""
+
     losses: list[float]  # summed over each sample's scored tokens
     counts: list[int]
     seconds: float
