@@ -21,7 +21,7 @@ from ..introspection.memo import (
     one_of_each_class,
     parameters_of,
 )
-from ..runtime.errors import ErrorReporter
+from ..runtime.errors import ErrorReporter, ignoring
 from ..settings import Settings
 from ..torch_compat import private_api
 from .from_modules import ModuleTreeCounter
@@ -59,10 +59,9 @@ def drop_unused_head(call_cost: CallCost, model: weakref.ref[nn.Module]) -> None
 
 def known_architecture(module: nn.Module) -> Architecture | None:
     config = next(filter(None, map(module_info.config_of, discovery.wrapped_chain(module))), None)
-    try:
+    with ignoring(TypeError, ValueError):
         return None if config is None else architecture_of(load_config(config))
-    except (TypeError, ValueError):
-        return None
+    return None
 
 
 def given_cost(root: nn.Module | None, streams: list[str], settings: Settings) -> CostModel | None:

@@ -5,13 +5,12 @@ import json
 import math
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from ..runtime.errors import log_warning
+from ..runtime.errors import ignoring, log_warning, raise_if_from_signal_handler
 from .peaks import Peak
 
 FORMAT_VERSION = 1
@@ -61,7 +60,7 @@ def cpu_peak(name: str, dtype: str | None) -> Peak | None:
         peak = load(key, precision)
         if peak is None:
             peak = measure("cpu", precision, CPU_BUDGET_SECONDS)
-            with suppress(OSError):  # a read-only home costs only measuring again in the next run
+            with ignoring(OSError):  # a read-only home costs only measuring again in the next run
                 store(key, peak)
         peaks.append(peak)
     return max(peaks, key=lambda peak: peak.flops_per_second)
@@ -86,9 +85,11 @@ def load(device: str, dtype: str) -> Peak | None:
         if int(stored["version"]) != FORMAT_VERSION or not 1e6 < rate < 1e20:
             raise ValueError("its version or flops_per_second is out of range")
         return Peak(rate, dtype, "measured")
-    except OSError:
+    except OSError as error:
+        raise_if_from_signal_handler(error)
         return None
     except (ValueError, KeyError, TypeError, OverflowError) as error:
+        raise_if_from_signal_handler(error)
         log_warning(f"the stored peak {path} is ignored: {error!r}")
         return None
 

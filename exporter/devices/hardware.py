@@ -5,12 +5,11 @@ import re
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..runtime.errors import ErrorReporter
+from ..runtime.errors import ErrorReporter, ignoring
 from . import calibration
 from .peaks import Peak, table_peak
 
@@ -52,7 +51,7 @@ class Hardware:
 
 
 def _cpu_name() -> str:
-    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as file:
+    with ignoring(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as file:
         if match := re.search(r"model name\s*: (.+)", file.read(4096)):
             return f"CPU {match[1]}"
     return f"CPU {platform.processor() or platform.machine()}"

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from torch import nn
 
+from ..runtime.errors import ignoring
 from ..torch_compat import private_api
 from . import libraries, module_info
 from .batch_inputs import InputSpec
@@ -89,12 +90,10 @@ def wrapped_chain(module: nn.Module) -> Iterator[nn.Module]:
 
 def _positional_names(module: nn.Module) -> tuple[str, ...]:
     for inner in wrapped_chain(module):
-        try:
+        with ignoring(TypeError, ValueError):
             parameters = list(inspect.signature(type(inner).forward).parameters.values())[1:]
-        except (TypeError, ValueError):
-            continue
-        if names := tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD):
-            return names
+            if names := tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD):
+                return names
     return ()
 
 

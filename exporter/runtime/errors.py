@@ -46,6 +46,15 @@ def raise_if_from_signal_handler(error: BaseException) -> None:
         raise error
 
 
+@contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress` for the training thread."""
+    try:
+        yield
+    except kinds as error:
+        raise_if_from_signal_handler(error)
+
+
 class ErrorReporter:
     """Counts errors by component, and says each thing once."""
 

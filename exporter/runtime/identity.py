@@ -4,6 +4,8 @@ import os
 import sys
 from dataclasses import dataclass
 
+from .errors import ignoring
+
 RUN_VARIABLES = ("SLURM_JOB_NAME", "LSB_JOBNAME", "PBS_JOBNAME")
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
@@ -32,11 +34,10 @@ def _number(variable: str) -> int | None:
 
 def _from_torch() -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
-    try:
+    # It may be half imported, or its group being made or destroyed by the training thread.
+    with ignoring(AttributeError, RuntimeError, ValueError):
         if distributed is not None and distributed.is_initialized():
             return distributed.get_rank(), distributed.get_world_size()
-    except (AttributeError, RuntimeError, ValueError):
-        pass  # It is half imported, or its group is being made or destroyed by the training thread.
     return None
 
 
