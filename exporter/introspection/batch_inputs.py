@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core.records import BatchInput, Reading, SequenceLengths
 from ..flops.cost import DECODER, MEDIA, TEXT
+from ..torch_compat import private_api
 from .sequence_lengths import as_keep_mask, lengths_of_patches, lengths_of_text
 
 # read(convert, *tensors) gives what `convert` makes of the tensors' values, once they are on the host.
@@ -184,6 +185,7 @@ def read_plain_text(kwargs: dict[str, Any], read: Read) -> BatchInput | None:
     return None
 
 
+@private_api.unobserved
 def read_batch(spec: InputSpec, arguments: dict[str, Any], read: Read) -> tuple[tuple[BatchInput, ...], bool]:
     """The call's inputs, and whether a gradient flows back into them."""
     inputs, needs_gradient = [], False

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import methodcaller
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -36,6 +36,8 @@ class HostTimeline:
     @private_api.unobserved
     def read(self, convert: Convert, *tensors: torch.Tensor | None) -> Reading:
         """What `convert` makes of the tensors' values. It is filled in before any later mark is handed on."""
+        if private_api.in_function_transform():
+            return cast(Reading, private_api.outside_transforms(self.read, convert, *tensors))
         reading = Reading()
         if all(each is None or (type(each) in _PLAIN and each.is_cpu) for each in tensors):
             self._fill(reading, convert, [each if each is None else copy_on_host(each).values() for each in tensors])
@@ -134,6 +136,8 @@ class DeviceTimeline(HostTimeline):
 
     @private_api.unobserved
     def read(self, convert: Convert, *tensors: torch.Tensor | None) -> Reading:
+        if private_api.in_function_transform():
+            return cast(Reading, private_api.outside_transforms(self.read, convert, *tensors))
         reading, least = Reading(), MAX_COPIED_BYTES // MAX_EVENTS  # which bounds the number of copies too
         if self.capturing():
             return reading

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch._dynamo  # which every optimizer imports anyway
 from torch import nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .patcher import Patcher, Wrap
@@ -108,6 +109,18 @@ def unobserved(function: F) -> F:
 def in_function_transform() -> bool:
     """Such as vmap or torch.func.grad."""
     return _C._functorch.peek_interpreter_stack() is not None
+
+
+def outside_transforms(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls `function` as if no transform were running, on the tensors that the transforms have wrapped."""
+
+    def unwrapped(value: Any) -> Any:
+        while isinstance(value, torch.Tensor) and _C._functorch.is_functorch_wrapped_tensor(value):
+            value = _C._functorch.get_unwrapped(value)
+        return value
+
+    with temporarily_clear_interpreter_stack():
+        return function(*map(unwrapped, args))
 
 
 def is_vectorised() -> bool:

@@ -74,6 +74,16 @@ def test_a_sliding_window(model_type):
     assert grown.model_flops == pytest.approx(128 * T_TOKEN + 5_505_024)
 
 
+def test_a_mask_is_read_inside_a_functional_gradient():
+    loop = Loop(llama())
+    batch = {"input_ids": tokens(2, 8), "attention_mask": mask_of([8, 3], 8)}
+
+    def loss(weights, given):
+        return torch.func.functional_call(loop.model, weights, (), given).logits.sum()
+
+    assert loop.run(lambda: torch.func.grad(loss)(dict(loop.model.named_parameters()), batch)).tokens == 11
+
+
 def test_a_batch_given_as_one_dict():
     class TakesDict(nn.Module):
         def __init__(self):
