@@ -38,7 +38,8 @@ class _PrivateName:
         if name.partition(".")[0] != "exporter" or PRIVATE_NAME not in sys.modules:
             return None
         if name == "exporter":
-            others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+            finders = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+            others = (finder.find_spec(name, path) for finder in finders)
             is_alias = _is_the_agent(next(filter(None, others), None))
         else:
             is_alias = sys.modules.get("exporter") is sys.modules[PRIVATE_NAME]
