@@ -1,6 +1,7 @@
 import re
 import socket
 import sys
+import threading
 from collections import defaultdict
 from pathlib import Path
 
@@ -102,6 +103,20 @@ def test_a_collector_that_never_answers_does_not_hold_the_exit(protocol):
             "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
         }
         assert python(JOB, check=False, timeout=120, OTEL_EXPORTER_OTLP_TIMEOUT=3600, **variables).returncode == 7
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+def test_stop_ends_the_retries_to_a_collector_that_refuses(protocol, monkeypatch):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{not_listening.getsockname()[1]}")
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "3600")  # so that it would retry for half a minute
+        exporter.start()
+        (thread,) = (each for each in threading.enumerate() if each.name == "mfu-exporter-otlp")
+        exporter.stop()
+        thread.join(5)
+    assert not thread.is_alive()
 
 
 def test_otlp_is_off_unless_asked_and_a_missing_sdk_costs_one_warning(monkeypatch, said):
