@@ -88,6 +88,46 @@ def traced_model():
     return _cost_model("helium")
 
 
+def _many_modules(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+
+    def steps():
+        began = time.perf_counter()
+        for _ in range(3):
+            scalar(model(tokens(2, 8))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return time.perf_counter() - began
+
+    steps()
+    plain, agent = steps(), exporter.start(port=0, peak_flops=1e12)
+    added, source = steps() - plain, agent.snapshot().info["flops_source"]
+    return f"{added:.1f} s for {len(list(model.modules())):,} modules, by {source}; a bare step is {plain / 3:.1f} s"
+
+
+class _Experts(torch.nn.Module):
+    def __init__(self, top_k):
+        super().__init__()
+        layers = (lambda: torch.nn.Linear(8, 8), torch.nn.SiLU, lambda: torch.nn.Linear(8, 8))
+        self.experts = torch.nn.ModuleList(torch.nn.Sequential(*(make() for make in layers)) for _ in range(208))
+        self.top_k = top_k
+
+    def forward(self, hidden):
+        return hidden + sum(expert(hidden) for expert in self.experts[: self.top_k]) / self.top_k
+
+
+def _mixture(top_k):
+    return torch.nn.Sequential(torch.nn.Embedding(1000, 8), *(_Experts(top_k) for _ in range(60)))
+
+
+def many_modules_few_run():
+    return _many_modules(_mixture(8))
+
+
+def many_modules_all_run():
+    return _many_modules(_mixture(208))
+
+
 def _train(model, optimizer):
     batch = tokens(4, 32)
     model(input_ids=batch, attention_mask=mask_of([32, 20, 9, 5], 32), labels=batch).loss.backward()
@@ -180,7 +220,7 @@ MEASUREMENTS = {
     measure.__name__: measure
     for measure in (
         *(importing, flops_command, calibrating, formula_model, traced_model, one_rank, serving_eight_ranks),
-        *(memory_scraped, memory_unscraped, dead_collector),
+        *(many_modules_few_run, many_modules_all_run, memory_scraped, memory_unscraped, dead_collector),
     )
 }
 
