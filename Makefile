@@ -23,7 +23,7 @@ gpu-check:
 	then $(PYTHON) -m pytest -s tests/gpu; \
 	else $(MAKE) test ARGS='-n 0 -s tests/gpu'; fi
 
-# The files that are made from others: dashboards, plain alert rules and the metric reference.
+# The files that are made from others: dashboards, plain alert rules, the metric table and the list of patches.
 generate: $(VENV)/.dev
 	$(BIN)/python -m contrib.generate
 

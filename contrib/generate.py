@@ -9,11 +9,15 @@ import yaml
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
 from contrib.grafana import fleet, run
+from exporter.adapters import ADAPTERS
+from exporter.adapters.interface import GivesLoss, InPhase, RunsForward
 from exporter.core.metrics import METRICS
+from exporter.recording.hooks import BESIDE_THE_ADAPTERS
 
 ROOT = Path(__file__).resolve().parents[1]
 CHART = ROOT / "helm/mfu-exporter"
 TABLE_HEADING = "| Name | Type | Labels | OpenTelemetry name and unit | Meaning |\n"
+PATCH_HEADING = "| Library | What | Why |\n|---|---|---|\n"
 
 
 def dashboard_json(built):
@@ -46,8 +50,30 @@ def metric_reference():
     return prose + TABLE_HEADING + "|---|---|---|---|---|\n" + "".join(rows)
 
 
+def _meaning(role):
+    match role:
+        case InPhase(phase):
+            return f"Its time is `{phase}`"
+        case GivesLoss():
+            return "It is handed the loss"
+        case RunsForward():
+            return "It may run a compiled forward"
+    return f"It {role.value}"
+
+
+def architecture_page():
+    rows = [
+        (adapter.library, f"`{patch.module}.{patch.attribute}`", _meaning(patch.role))
+        for adapter in ADAPTERS
+        for patch in adapter.patches
+    ]
+    prose = (ROOT / "docs/architecture.md").read_text().partition(PATCH_HEADING)[0]
+    return prose + PATCH_HEADING + "".join(f"| {' | '.join(row)} |\n" for row in (*BESIDE_THE_ADAPTERS, *rows))
+
+
 def generated():
     files = {ROOT / "contrib/prometheus/rules.yaml": rules(), ROOT / "docs/metrics.md": metric_reference()}
+    files[ROOT / "docs/architecture.md"] = architecture_page()
     for name, module in (("mfu-fleet.json", fleet), ("mfu-run.json", run)):
         # A chart can read only files that are inside it.
         for folder in (ROOT / "contrib/grafana/dashboards", CHART / "dashboards"):

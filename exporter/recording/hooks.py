@@ -15,6 +15,22 @@ from .recorder import Recorder
 from .wrappers import wrap_for
 
 PATCHES = [patch for adapter in ADAPTERS for patch in adapter.patches]
+# All else that the agent changes in the process, as (library, what, why), for the list in the manual.
+BESIDE_THE_ADAPTERS = (
+    ("Yours", "`__call__` of each tracked module's class", "It runs the forward"),
+    ("Python", "`sys.exit`, and an `atexit` handler", "To tell a failure from a finish"),
+    ("Python", "A callback in `gc.callbacks`", "To time collections"),
+    ("Python", "wrapt's finder in `sys.meta_path`", "To patch a library when it is imported"),
+    ("PyTorch", "The global hooks before and after `Optimizer.step`", "An update ends a step"),
+    (
+        "PyTorch",
+        "A hook on the loss's autograd node, in a job of several ranks",
+        "To see where backward begins to wait",
+    ),
+    ("PyTorch", "`Module._call_impl` and a `TorchFunctionMode`, during a trace", "To see the forward's operations"),
+    ("PyTorch", "`_dynamo.eval_frame._maybe_set_eval_frame`, during a trace", "To end the trace before compiled code"),
+    ("PyTorch", "`Optimizer.__init__` and `launch_agent`, for good, under `run`", "To start the agent with no code"),
+)
 
 
 class Hooks:
