@@ -30,6 +30,9 @@ from .provenance import (
 )
 from .scaling import InputShape, TracedMatmul
 
+# A trace may take a few seconds: this many calls of modules, less one for every few modules that it has to list.
+MAX_MODULE_CALLS = 12_000
+MODULES_PER_CALL = 6
 _OWN_NAMESPACES = ("aten", "prims", "profiler", "c10d", "_c10d_functional", "_c10d_functional_autograd", "fsdp")
 _METADATA = frozenset(
     ("shape", "dtype", "device", "ndim", "dim", "size", "numel", "requires_grad", "is_floating_point")
@@ -64,7 +67,7 @@ class ForwardTracer(TorchFunctionMode):
         super().__init__()
         self.products: list[TracedMatmul] = []
         self.uncertain_ops: list[str] = []  # work that was seen, but could not be priced for sure
-        self.saw_all = False  # since it began, it has met neither compiled code nor an error
+        self.saw_all = False  # since it began, it has neither given up nor met an error
         self._extents, self._on_error = extents, on_error
         self._config = module_info.config_of(root)
         self._provenance = TensorProvenance(root)
@@ -84,6 +87,7 @@ class ForwardTracer(TorchFunctionMode):
         self._stream = next(iter(extents))  # of the latest product, for tensors whose lineage was lost
         self._scopes: list[_Scope] = []
         self._layers = 0
+        self._calls_left = MAX_MODULE_CALLS - len(modules_of(root)) // MODULES_PER_CALL
         self._kernel: tuple[FrameType, bool] | None = None  # the running custom Function, and whether it took weights
         self._patches = Patcher()
         self._thread = threading.get_ident()
@@ -104,7 +108,7 @@ class ForwardTracer(TorchFunctionMode):
         self._kernel, self._config, self._scopes = None, None, []
 
     def _give_up(self) -> None:
-        """Compiled code that met this mode would be recompiled around it."""
+        """When it is taking too long, or before compiled code, which would be recompiled around this mode."""
         if threading.get_ident() == self._thread:
             self.saw_all = False
             self.end()
@@ -128,6 +132,9 @@ class ForwardTracer(TorchFunctionMode):
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if private_api.is_compiling() or threading.get_ident() != self._thread:
                 return original(module, *args, **kwargs)
+            self._calls_left -= 1
+            if self._calls_left < 0:
+                self._give_up()
             self._safely(self._enter, module, (*args, *kwargs.values()))
             output = None
             try:
