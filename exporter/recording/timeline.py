@@ -122,6 +122,8 @@ class DeviceTimeline(HostTimeline):
         self._stamp(mark[0], MAX_EVENTS // 2 if mark[2] is None else MAX_EVENTS)
 
     def _stamp(self, host_seconds: float, most_events: int) -> None:
+        if len(self._stamps) >= most_events:
+            self.poll()
         if len(self._stamps) >= most_events or self.capturing():
             return
         stream, others = self._current_stream(self._device), []
