@@ -169,7 +169,7 @@ def compare(loop, variants, rounds):
     return {name: statistics.median(differences) for name, differences in added.items()}, statistics.median(bare)
 
 
-def masked(rounds=25):
+def masked(rounds=15):
     loop = Loop(Tiny(1).cuda(), warm_up_steps=4, block_steps=27)
     agent = with_agent(loop)
     variants = {

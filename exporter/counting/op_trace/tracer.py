@@ -66,7 +66,7 @@ class ForwardTracer(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.products: list[TracedMatmul] = []
-        self.uncertain_ops: list[str] = []  # work that was seen, but could not be priced for sure
+        self.uncertain_ops: list[str] = []  # work that was seen, but could not be counted for sure
         self.saw_all = False  # since it began, it has neither given up nor met an error
         self._extents, self._on_error = extents, on_error
         self._config = module_info.config_of(root)
@@ -84,7 +84,7 @@ class ForwardTracer(TorchFunctionMode):
                 self._causal |= not any(tensor is stream for stream in streams.values())
         for name, tensor in streams.items():
             self._provenance.tag(tensor, TensorSource(STREAM_BITS[name]))
-        self._stream = next(iter(extents))  # of the latest product, for tensors whose lineage was lost
+        self._stream = next(iter(extents))  # of the latest product, for tensors whose source was lost
         self._scopes: list[_Scope] = []
         self._layers = 0
         self._calls_left = MAX_MODULE_CALLS - len(modules_of(root)) // MODULES_PER_CALL
@@ -158,7 +158,7 @@ class ForwardTracer(TorchFunctionMode):
         self._scopes.append(_Scope(module, path, source, layer, recurrent, len(self.products), len(self.uncertain_ops)))
 
     def _leave(self, output: Any) -> None:
-        """Bills what the module must have computed, but did not show."""
+        """Counts what the module must have computed, but did not show."""
         scope, module = self._scopes[-1], self._scopes[-1].module
         source = self._provenance.of_all((scope.source,))
         stream = source.stream or self._stream
@@ -258,7 +258,7 @@ class ForwardTracer(TorchFunctionMode):
         return name in UNPRICED or name.startswith("linear_") or (custom and not _NO_PRODUCTS.search(name))
 
     def _kernel_took_weights(self, frame: FrameType) -> bool:
-        """A fused kernel may compute its gradients in its forward, so it is billed by its arguments instead."""
+        """A fused kernel may compute its gradients in its forward, so it is counted by its arguments instead."""
         if self._kernel is None or self._kernel[0] is not frame:
             self._kernel = frame, self._count_fused_kernel(frame.f_locals.get("args", ()))
         return self._kernel[1]
@@ -288,7 +288,7 @@ class ForwardTracer(TorchFunctionMode):
         if not (left.streams or right.streams or weighted or left.gradient or right.gradient):
             return False  # tables of positions, and the like
         if scope and scope.recurrent and (product.convolution or not weighted):
-            return True  # the fallback's way of doing what `recurrence_macs` bills
+            return True  # the fallback's way of doing what `recurrence_macs` counts
         gradients = left.gradient + right.gradient if replayed or is_grad_enabled() else 0
         self._stream = TensorSource(left.streams | right.streams).stream or self._stream
         seen = TracedMatmul("constants", product.macs, gradients, self._recomputed(), self._stream)
@@ -333,7 +333,7 @@ class ForwardTracer(TorchFunctionMode):
         )
 
     def finish(self) -> None:
-        """After backward. It bills the weights that were used outside the forward, as a head is by a fused loss."""
+        """After backward. It counts the weights that were used outside the forward, as a head is by a fused loss."""
         decided = [replace(seen, causal=self._causal) if seen.causal is None else seen for seen in self.products]
         modules = [module for reference in self._provenance.references if (module := reference()) is not None]
         if len(modules) < len(self._provenance.references):  # the user has dropped the model, or a part of it
