@@ -66,6 +66,9 @@ class Snapshot:
     process: Mapping[str, float] = _live(default_factory=dict)
 
 
+_BLANK = Snapshot("", 0, 0, "")
+_NOT_LIVE = {each.name: getattr(_BLANK, each.name) for each in fields(Snapshot) if each.metadata}
+
+
 def without_live_fields(snapshot: Snapshot) -> Snapshot:
-    blank = Snapshot("", 0, 0, "")
-    return replace(snapshot, **{each.name: getattr(blank, each.name) for each in fields(blank) if each.metadata})
+    return replace(snapshot, **_NOT_LIVE)

@@ -17,9 +17,7 @@ from ..flops.formula import Architecture, terms_of
 from ..flops.layers import AttentionShape
 from ..introspection import module_info
 from ..introspection.discovery import runs_its_model_once
-from ..introspection.memo import (
-    one_of_each_class,
-)
+from ..introspection.memo import one_of_each_class
 from ..torch_compat import private_api
 
 _TOWERS = re.compile(r"vision(_tower|_model|_encoder)?|visual|audio_tower|multi_modal_projector|vpm|resampler")

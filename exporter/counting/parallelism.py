@@ -10,10 +10,7 @@ from ..core.records import ParallelLayout
 from ..flops.cost import TEXT
 from ..introspection import libraries, module_info
 from ..introspection.heap import HeapScan
-from ..introspection.memo import (
-    modules_of,
-    parameters_of,
-)
+from ..introspection.memo import modules_of, parameters_of
 from .from_modules import ModuleTreeCounter
 from .resolver import known_architecture
 

@@ -16,11 +16,7 @@ from ..flops.cost import MEDIA, TEXT, ZERO_COST, Batch, CostModel, Term, merged
 from ..flops.formula import Architecture, architecture_of
 from ..introspection import discovery, libraries, module_info
 from ..introspection.batch_inputs import InputSpec, find_streams, has_targets
-from ..introspection.memo import (
-    modules_of,
-    one_of_each_class,
-    parameters_of,
-)
+from ..introspection.memo import modules_of, one_of_each_class, parameters_of
 from ..runtime.errors import ErrorReporter, ignoring
 from ..settings import Settings
 from ..torch_compat import private_api

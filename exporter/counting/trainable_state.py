@@ -6,9 +6,7 @@ from time import perf_counter
 
 from torch import nn
 
-from ..introspection.memo import (
-    modules_of,
-)
+from ..introspection.memo import modules_of
 from ..torch_compat import private_api
 
 ALWAYS_CHECKED_PARAMETERS = 64

@@ -12,12 +12,7 @@ from ..torch_compat import private_api
 from . import libraries, module_info
 from .batch_inputs import InputSpec
 from .libraries import TRANSPARENT_WRAPPERS, WRAPPER_CLASSES
-from .memo import (
-    modules_of,
-    one_of_each_class,
-    parameters_of,
-    remembered,
-)
+from .memo import modules_of, one_of_each_class, parameters_of, remembered
 
 
 @remembered

@@ -9,12 +9,7 @@ from torch import nn
 from ..flops.layers import AttentionShape, delta_rule_macs, state_space_macs
 from ..torch_compat import private_api
 from . import libraries
-from .memo import (
-    modules_of,
-    named_modules_of,
-    one_of_each_class,
-    remembered,
-)
+from .memo import modules_of, named_modules_of, one_of_each_class, remembered
 
 QUERY_NAMES = re.compile(r"(q|query|wq|to_q|w_q)(_[ab])?(_proj|_lin)?")
 KEY_NAMES = re.compile(r"(k|key|wk|to_k|w_k)(_proj|_lin)?")

@@ -14,9 +14,7 @@ from ..core.phases import INFERENCE_PHASES
 from ..core.records import BatchInput, CallCost, ForwardCall, Loss
 from ..counting.resolver import CostResolver, PendingTrace, drop_unused_head
 from ..introspection import batch_inputs, libraries
-from ..introspection.memo import (
-    one_look,
-)
+from ..introspection.memo import one_look
 from ..runtime.errors import ErrorReporter
 from ..torch_compat import private_api
 from .model_registry import ModelRegistry, TrackedModule

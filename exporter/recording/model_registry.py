@@ -10,10 +10,7 @@ from torch import nn
 from ..core.records import CallCost, ForwardCall
 from ..counting.resolver import CostResolver, cost_without_forward
 from ..introspection import discovery, heap, libraries, module_info
-from ..introspection.memo import (
-    one_look,
-    parameters_of,
-)
+from ..introspection.memo import one_look, parameters_of
 from ..runtime.errors import ErrorReporter
 from ..settings import Settings
 from .run_info import RunInfoBuilder
@@ -135,12 +132,12 @@ class ModelRegistry:
         )
         return tracked.resolver
 
-    @one_look()
     def cost_without_forward(self) -> CallCost | None:
         """What a token costs, for a step whose forwards were not seen."""
         if self._cost_without_forward is None:
-            model = max(self.roots(), key=discovery.size_of, default=None)
-            self._cost_without_forward = cost_without_forward(model, self._settings, self.run.layout.tensor)
+            with one_look():
+                model = max(self.roots(), key=discovery.size_of, default=None)
+                self._cost_without_forward = cost_without_forward(model, self._settings, self.run.layout.tensor)
         return self._cost_without_forward
 
     def parameters_called(self, calls: list[ForwardCall]) -> list[frozenset[int]]:

@@ -12,11 +12,7 @@ from ..devices.hardware import HardwareLookup, default_device
 from ..devices.peaks import short_dtype
 from ..introspection import discovery, libraries, module_info
 from ..introspection.heap import HeapScan
-from ..introspection.memo import (
-    modules_of,
-    one_of_each_class,
-    parameters_of,
-)
+from ..introspection.memo import modules_of, one_of_each_class, parameters_of
 from ..runtime.errors import ErrorReporter
 from ..settings import Settings
 from ..torch_compat import private_api
@@ -66,10 +62,11 @@ class RunInfoBuilder:
                 self._errors.warn("unknown_layout", UNKNOWN_LAYOUT)
         if roots:
             self.info = replace(self.info, no_calls_reason="no_forward_seen")
+            largest = max(roots, key=discovery.size_of)
             if not self.info.model:  # or else a live call has shown more, such as autocast's precision
-                self.update_model(max(roots, key=discovery.size_of))
+                self.update_model(largest)
             else:
-                self._update_loss_kind(max(roots, key=discovery.size_of))
+                self._update_loss_kind(largest)
         with self._errors.guard("devices"):
             self._update_devices(roots, devices_of(roots) or fallback_devices or [default_device()])
 

@@ -152,7 +152,7 @@ class DeviceTimeline(HostTimeline):
                 copy.buffers.append(None)
             elif type(tensor) not in _PLAIN or self._copied_bytes >= MAX_COPIED_BYTES:
                 return reading
-            elif (device := tensor.device) == self._device or device.type == self._device.type:
+            elif (device := tensor.device).type == self._device.type:
                 copy.nbytes += tensor.nbytes
                 copy.streams.append(self._current_stream(device))
                 copy.buffers.append(self._pinned.begin_copy(tensor))

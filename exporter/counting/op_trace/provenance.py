@@ -9,10 +9,7 @@ from torch import Tensor, nn
 
 from ...flops.cost import DECODER, MEDIA, TEXT
 from ...introspection import module_info
-from ...introspection.memo import (
-    modules_of,
-    named_modules_of,
-)
+from ...introspection.memo import modules_of, named_modules_of
 from ...torch_compat import private_api
 
 STREAM_BITS = {DECODER: 1, TEXT: 2, MEDIA: 4}  # a tensor made from several belongs to the first

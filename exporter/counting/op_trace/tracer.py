@@ -12,10 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...flops.cost import DECODER, MEDIA, TEXT
 from ...introspection import module_info
-from ...introspection.memo import (
-    modules_of,
-    one_of_each_class,
-)
+from ...introspection.memo import modules_of, one_of_each_class
 from ...torch_compat import private_api
 from ...torch_compat.patcher import Patcher
 from . import fused_kernels
