@@ -4,11 +4,12 @@ from typing import Annotated
 
 import typer
 
+from ..core.words import scaled
 from ..devices import calibration
 from ..devices.hardware import available_devices, describe_device
 from ..devices.peaks import short_dtype, table_peak
 from ..runtime.errors import ErrorReporter
-from .output import Json, console, print_json, progress, scaled, table
+from .output import Json, console, print_json, progress, table
 
 
 def calibrate(

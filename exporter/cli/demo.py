@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 
 from .. import api
-from .output import Json, console, percent, print_json, scaled
+from ..core.words import percent, scaled
+from .output import Json, console, print_json
 from .overview import look
 from .scrape import ScrapeWindow
 

@@ -1,28 +1,19 @@
 """The terminal view of findings and profiles."""
 
-from itertools import groupby
 from textwrap import TextWrapper
 from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from .output import bars, clean, percent, scaled, table
+from ..core.words import clean, percent, rank_list, scaled
+from .output import bars, table
 
 MAX_KERNEL_NAME, MAX_WIDTH, INDENT = 60, 100, " " * 6
-MAX_RANK_RANGES = 6
-
-
-def _ranks(numbers: list[int]) -> str:
-    """As in "ranks 0-3, 7"."""
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0])]
-    ranges = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
-    shown = ranges[:MAX_RANK_RANGES] + ["..."] * (len(ranges) > MAX_RANK_RANGES)
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(shown)}"
 
 
 def headline(finding: dict[str, Any]) -> Text:
-    where = f" on {_ranks(finding['ranks'])}" if finding["ranks"] else ""
+    where = f" on {rank_list(finding['ranks'])}" if finding["ranks"] else ""
     where += f", at {finding['location']}" if finding["location"] else ""
     return Text.assemble(f"{finding['lost_ratio']:4.0%}  ", (finding["cause"].replace("_", " "), "bold"), clean(where))
 

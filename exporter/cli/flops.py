@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
+from ..core.words import percent, scaled
 from ..flops.config import load_config
 from ..flops.conventions import CONVENTIONS, convention_named
 from ..flops.formula import UnknownModelError, architecture_of
 from ..tools.planning.plan import ModelSize, amount, batch_figures, run_figures, sizing_of
-from .output import Json, TrustRemoteCode, console, one_of, percent, print_json, progress, scaled, table
+from .output import Json, TrustRemoteCode, console, one_of, print_json, progress, table
 
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM")
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {

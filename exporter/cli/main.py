@@ -8,8 +8,8 @@ from importlib import import_module
 
 import typer
 
+from ..core.words import clean
 from ..version import __version__
-from .output import clean
 
 COMMANDS = ("demo", "run", "top", "explain", "flops", "perplexity", "report", "doctor", "calibrate")
 

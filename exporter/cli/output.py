@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..core.words import clean, percent
+
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
@@ -15,10 +17,6 @@ BAR_WIDTH = 36
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
-
-
-def clean(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def console(stderr: bool = False) -> "Console":
@@ -48,17 +46,6 @@ def table(rows: Iterable[Iterable[object]], *headings: str, figures_from: int = 
 def bars(shares: Iterable[tuple[str, float]], heading: str) -> "Table":
     rows = [(part, "█" * round(min(share, 1) * BAR_WIDTH), percent(share)) for part, share in shares]
     return table(rows, heading, "", "", figures_from=2)
-
-
-def scaled(value: float | None, unit: str = "") -> str:
-    if value is None:
-        return "-"
-    power = next((power for power in range(8, 0, -1) if abs(value) >= 1000**power), 0)
-    return f"{value / 1000**power:.4g} {' kMGTPEZY'[power].strip()}{unit}".strip()
-
-
-def percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
 
 
 @contextmanager

@@ -10,9 +10,10 @@ from typing import Annotated
 
 import typer
 
+from ..core.words import clean, percent
 from ..tools.perplexity.encoding import Encoder
 from ..tools.perplexity.samples import named_dataset, read_samples
-from .output import Json, TrustRemoteCode, clean, console, one_of, percent, print_json, progress, table
+from .output import Json, TrustRemoteCode, console, one_of, print_json, progress, table
 
 _MAX_EXPONENT = 700.0
 

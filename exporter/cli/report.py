@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
+from ..core.words import percent
 from ..flops.conventions import CONVENTIONS
 from ..flops.formula import count_flops
 from ..tools.log_report.step_times import event_files, settled_step_seconds, step_times
 from ..tools.planning.plan import peak_of
-from .output import Json, console, percent, print_json, progress, table
+from .output import Json, console, print_json, progress, table
 
 
 def report(

@@ -5,26 +5,12 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from ..core.words import PART_NAMES, clean, percent, scaled
 from .explanation import headline
-from .output import bars, clean, percent, scaled, table
+from .output import bars, table
 
 MAX_RANK_ROWS = 16
 _LEVELS = "▁▂▃▄▅▆▇█"
-_PARTS = {
-    "useful": "useful work",
-    "data": "data wait",
-    "eval": "evaluation",
-    "generate": "generation",
-    "reference": "reference forwards",
-    "encode": "frozen encoders",
-    "bubble": "pipeline bubble",
-    "rest": "the rest",
-    "matmul": "matmul below peak",
-    "attention": "attention below peak",
-    "other_compute": "other kernels",
-    "exposed_communication": "other communication",
-    "memory": "copies and fills",
-}
 
 
 def _trend(points: list[float]) -> str:
@@ -49,7 +35,7 @@ def _run(run: dict[str, Any]) -> list[RenderableType]:
     rates = f"{scaled(run['achieved_flops_per_second'], 'FLOP/s')} of {scaled(run['peak_flops_per_second'], 'FLOP/s')}"
     made = f"{run['convention']} convention, FLOPs: {run['flops_source'] or '-'}, peak: {run['peak_source'] or '-'}"
     parts = {part: share for part, share in run["breakdown"].items() if part != "rest" or not run["rest"]} | run["rest"]
-    shares = [(_PARTS.get(part, part), share) for part, share in parts.items() if abs(share) >= 0.0005]
+    shares = [(PART_NAMES.get(part, part), share) for part, share in parts.items() if abs(share) >= 0.0005]
     findings = [Text("lost  cause", "bold"), *map(headline, run["findings"]), Text()] if run["findings"] else []
     # Past one screen, the ranks that wait least are shown, since the slow ones are among them.
     ranks = sorted(run["ranks"], key=lambda rank: (rank["state"] != "failed", rank["sync_wait_share"] or 0))

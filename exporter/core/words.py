@@ -1,0 +1,43 @@
+"""Figures, names and users' text, as people are shown them."""
+
+from itertools import groupby
+
+MAX_RANK_RANGES = 6
+PART_NAMES = {
+    "useful": "useful work",
+    "data": "data wait",
+    "eval": "evaluation",
+    "generate": "generation",
+    "reference": "reference forwards",
+    "encode": "frozen encoders",
+    "bubble": "pipeline bubble",
+    "rest": "the rest",
+    "matmul": "matmul below peak",
+    "attention": "attention below peak",
+    "other_compute": "other kernels",
+    "exposed_communication": "other communication",
+    "memory": "copies and fills",
+}
+
+
+def clean(text: str) -> str:
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def scaled(value: float | None, unit: str = "") -> str:
+    if value is None:
+        return "-"
+    power = next((power for power in range(8, 0, -1) if abs(value) >= 1000**power), 0)
+    return f"{value / 1000**power:.4g} {' kMGTPEZY'[power].strip()}{unit}".strip()
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def rank_list(numbers: list[int]) -> str:
+    """As in "ranks 0-3, 7"."""
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0])]
+    ranges = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    shown = ranges[:MAX_RANK_RANGES] + ["..."] * (len(ranges) > MAX_RANK_RANGES)
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(shown)}"
