@@ -15,6 +15,7 @@ from exporter.adapters.interface import (
     BeginsPhase,
     GivesLoss,
     GivesModels,
+    GivesStep,
     HandsOffWork,
     InPhase,
     ReturnsLoss,
@@ -70,6 +71,8 @@ def _meaning(role):
             return "It has other processes do the work"
         case GivesModels():
             return "It names the models"
+        case GivesStep():
+            return "It has the trainer's step number"
         case GivesLoss():
             return "It is handed the loss"
         case ReturnsLoss():

@@ -6,7 +6,7 @@ The names in `__all__` are public, as are the callbacks and the hook in `exporte
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .api import phase, profile, start, step, stop
+from .api import phase, profile, run, start, step, stop
 from .core.snapshot import Snapshot
 from .handle import Agent
 from .version import __version__
@@ -44,6 +44,7 @@ __all__ = [
     "phase",
     "profile",
     "register_formula",
+    "run",
     "start",
     "step",
     "stop",

@@ -1,9 +1,10 @@
 """Wires the recorder, the accountant and the sinks into one running agent."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from numbers import Integral
-from time import perf_counter, time
+from time import time
 from typing import Any
 
 from .accounting.accountant import Accountant
@@ -17,6 +18,7 @@ from .recording.gc_timer import GcTimer
 from .recording.hooks import Hooks
 from .recording.recorder import Recorder
 from .recording.user_blocks import PhaseBlock, StepBlock
+from .runs import Run, RunStack
 from .runtime.errors import ErrorReporter
 from .runtime.identity import Identity, identify
 from .settings import MAX_PROFILE_STEPS, Settings
@@ -25,6 +27,12 @@ from .sinks.interface import Sink, Source
 from .torch_compat.private_api import compilations
 
 IMPLAUSIBLE = "MFU reads {:.2f}, above the device's peak. Check peak_flops, peak_dtype and parallelism."
+
+
+def _ended(snapshot: Snapshot, failure: str | None) -> Snapshot:
+    if failure is None:
+        return replace(snapshot, state="finished")
+    return replace(snapshot, state="failed", failure=failure, failure_timestamp=time())
 
 
 class LiveAgent(Agent):
@@ -47,9 +55,9 @@ class LiveAgent(Agent):
             self._sensors.watch,
         )
         self._watcher = Watcher(self._recorder, self._accountant, settings, errors, lambda: self._identify().rank)
+        self.runs = RunStack(self._accountant, self._recorder, errors)
         self._sinks: list[Sink] = []
         self._recompilations, self._recompilations_seen = 0, compilations()[1]
-        self._last_step: tuple[float | None, float | None] = (None, None)  # on the monotonic clock, and as Unix time
         self._final: Snapshot | None = None
 
     def begin(self, models: list[Any], meter_provider: Any) -> None:
@@ -73,6 +81,14 @@ class LiveAgent(Agent):
         for model in models:
             self._recorder.track(model)
 
+    @property
+    def models(self) -> list[Any]:
+        return self._recorder.models.roots()
+
+    @property
+    def has_trained(self) -> bool:
+        return self._recorder.boundary.steps_ended > 0
+
     def _identify(self) -> Identity:
         self._identity = identify(self.settings.run, self._identity)
         return self._identity
@@ -82,37 +98,30 @@ class LiveAgent(Agent):
         return next((sink.port for sink in self._sinks if sink.port is not None), None)
 
     def snapshot(self) -> Snapshot:
+        return self.snapshot_of(self.runs.open[-1])
+
+    def snapshot_of(self, run: Run) -> Snapshot:
         if self._final is not None:
             return self._final
-        identity, state = self._identify(), self._recorder.phases.state
+        identity = self._identify()
+        labels = run.name or identity.run, identity.rank, identity.world_size, self.runs.state_of(run)
         with self.errors.guard("capture"):
             self._recorder.flush()
         with self.errors.guard("accounting"):
-            snapshot = Snapshot(identity.run, identity.rank, identity.world_size, state, **self._numbers())
+            snapshot = Snapshot(*labels, **self._numbers(run))
             with self.errors.guard("diagnosis"):
                 return replace(snapshot, findings=own_shares(snapshot))
             return snapshot
-        errors = dict(self.errors.counts)
-        return Snapshot(
-            identity.run, identity.rank, identity.world_size, state, unavailable="internal_error", errors=errors
-        )
+        return Snapshot(*labels, unavailable="internal_error", errors=dict(self.errors.counts))
 
-    def _numbers(self) -> dict[str, Any]:
-        ended_at = self._recorder.last_step_ended_at
-        idle_seconds = 0.0 if ended_at is None else perf_counter() - ended_at
-        if ended_at != self._last_step[0]:
-            self._last_step = ended_at, time() - idle_seconds
-        idle_seconds = max(0.0, min(idle_seconds, perf_counter() - self._recorder.profiler.busy_until))
-        numbers = self._accountant.read(idle_seconds, self._recorder.boundary.steps_ended)
-        if ended_at is None and self._recorder.idle_reason is not None:
-            numbers["unavailable"] = self._recorder.idle_reason
+    def _numbers(self, run: Run) -> dict[str, Any]:
+        numbers = self.runs.numbers(run)
         if numbers.get("implausible"):
             self.errors.warn("implausible", IMPLAUSIBLE.format(numbers["mfu"]))
         seen, self._recompilations_seen = self._recompilations_seen, compilations()[1]
         self._recompilations += max(0, self._recompilations_seen - seen)  # resetting dynamo resets its count
         gpus, process = self._sensors.latest()
         return numbers | {
-            "last_step_timestamp": self._last_step[1],
             "sync_waiting": self._recorder.waits.waiting if "sync_wait_seconds" in numbers else None,
             "audit_ratio": self._recorder.auditor.ratio,
             "allocator_peak_bytes": self._recorder.allocator.peak_bytes,
@@ -140,8 +149,18 @@ class LiveAgent(Agent):
             if self._watcher.profiles.ask(int(steps), 0):
                 self._recorder.begin_profile_if_between_steps()
 
+    def end_run(self, run: Run, failure: str | None) -> Callable[[], Snapshot]:
+        """Returns the function that gives its last snapshot."""
+        last = _ended(self.snapshot_of(run), failure)
+        with self.errors.guard("capture"):
+            if self._final is None:
+                read = self.runs.end(run, last)
+                for sink in self._sinks:
+                    sink.on_run_end(read)
+                return read
+        return lambda: self._final or last
+
     def end(self, failure: str | None, linger: bool) -> None:
-        state, failed_at = ("failed", time()) if failure else ("finished", None)
         with ExitStack() as stopping:  # so that every part stops, even if a signal interrupts one
             stopping.callback(self._sensors.stop)
             for sink in sorted(self._sinks, key=lambda sink: sink.port is None):  # one that serves may linger, so last
@@ -151,7 +170,7 @@ class LiveAgent(Agent):
                 self._recorder.close()
             with self.errors.guard("diagnosis"):
                 self._watcher.stop()
-            self._final = replace(self.snapshot(), state=state, failure=failure, failure_timestamp=failed_at)
+            self._final = _ended(self.snapshot(), failure)
 
     def _stop_sink(self, sink: Sink, may_linger: bool) -> None:
         with self.errors.guard(sink.component):

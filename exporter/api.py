@@ -2,13 +2,14 @@
 
 import os
 import threading
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from .handle import Agent
+from .named_run import NamedRun
 from .runtime.errors import ErrorReporter
-from .runtime.exit import ExitWatcher
+from .runtime.exit import ExitWatcher, failure_of
 from .runtime.identity import identify
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ _lock = threading.RLock()
 _agent: "LiveAgent | None" = None
 _stopping: "LiveAgent | None" = None  # while `stop()` runs, in case another thread forks
 _exit_watcher = ExitWatcher()
+_open_runs: list[NamedRun] = []
+_makeshift: Agent | None = None  # one that `run()` started, which gives way to options that come before any step
 
 
 def _models_of(model: object) -> list[Any]:
@@ -70,10 +73,12 @@ def start(
             raise TypeError(
                 f"meter_provider must be an OpenTelemetry MeterProvider, not {type(meter_provider).__name__}"
             )
+        given = [name for name, value in options.items() if value is not None]
+        differing = [name for name in given if _agent and getattr(settings, name) != getattr(_agent.settings, name)]
+        if (differing or meter_provider) and _agent is not None and _agent is _makeshift and not _agent.has_trained:
+            models = _agent.models + models
+            stop()
         if _agent is not None:
-            differing = [
-                n for n, v in options.items() if v is not None and getattr(settings, n) != getattr(_agent.settings, n)
-            ]
             if differing:
                 errors.warn("again", f"the agent is already running, so {', '.join(differing)} stay as they were")
             _agent.track(models)
@@ -85,6 +90,8 @@ def start(
                 _agent = LiveAgent(settings, errors)
                 _agent.begin(models, meter_provider)
                 _exit_watcher.watch(stop)
+                for each in _open_runs:
+                    each._join(_agent)
                 return _agent
         return Agent(identify(settings.run))
 
@@ -102,6 +109,37 @@ def stop() -> None:
             agent.end(failure, linger=not interrupted)
         finally:
             _stopping = None
+
+
+def run(name: str) -> AbstractContextManager[Agent]:
+    """Make the block one run of many in this process, with its own `run` label, window and totals.
+
+    It starts the agent if none is running. What it gives has a `snapshot()`, which can still be read afterwards.
+    """
+    from .settings import OPTIONS
+
+    return _running_as(NamedRun(OPTIONS["run"][1]("name", name)))
+
+
+@contextmanager
+def _running_as(named: NamedRun) -> Iterator[Agent]:
+    global _makeshift
+    failure = None
+    try:
+        with _lock:
+            _open_runs.append(named)
+            if _agent is None:
+                _makeshift = start()
+            else:
+                named._join(_agent)
+        yield named
+    except BaseException as error:
+        failure = failure_of(error)
+        raise
+    finally:
+        with _lock:
+            _open_runs[:] = [each for each in _open_runs if each is not named]
+            named._end(failure)
 
 
 def step(

@@ -19,3 +19,7 @@ class Agent:
         """This rank's numbers now. After `stop()`, its last ones."""
         identity = self._identity
         return Snapshot(identity.run, identity.rank, identity.world_size, "finished", unavailable="disabled")
+
+    def _repr_html_(self) -> str:
+        """What Jupyter shows."""
+        return self.snapshot()._repr_html_()

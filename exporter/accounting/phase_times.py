@@ -73,6 +73,12 @@ class PhaseTimeSplitter:
         self._gaps: dict[str, float] = {}  # their seconds since then
         self._timed_compute: dict[str, float] = {}  # seconds of the latest timed step, with "other"
 
+    def pause(self) -> None:
+        """The time since the last step ended belongs to no step, and neither does that until the next mark."""
+        self._seconds, self._waits, self._gaps = {}, Waits(), {}
+        self._phase, self._last_work = "other", ""
+        self._phase_began = self._wait_began = self._idle_before_scoring = None
+
     def groups(self, marks: list[Mark]) -> Iterator[StepGroup]:
         group = StepGroup()
         for now, phase, step in marks:

@@ -41,7 +41,16 @@ class RunTotals:
         self._reason: str | None = None
         self._has_waited = False
         self._usual_step_seconds = math.inf
+        self._is_new_window = True
         self.steps_taken = 0  # incomplete ones too
+
+    def pause(self) -> None:
+        self._splitter.pause()
+
+    def begin_window(self) -> None:
+        """The steps so far stay in the counters, and say nothing of the steps to come."""
+        self._window.clear()
+        self._is_new_window, self._loss, self._cross_entropy = True, None, None
 
     def add(self, marks: list[Mark]) -> list[IntervalRecord]:
         marks = [mark if mark[2] is None else self._unless_skipped(mark, mark[2]) for mark in marks]
@@ -120,6 +129,7 @@ class RunTotals:
             self._window.add(group, work)
             self._usual_step_seconds = seconds / len(group.steps)
         lags = [lag for step in group.steps for lag in step.device_lag or ()]
+        begins_window, self._is_new_window = self._is_new_window, False
         return IntervalRecord(
             step_seconds=group.durations,
             phase_seconds=phases,
@@ -131,10 +141,11 @@ class RunTotals:
             wait_seconds=group.waits.total,
             waits_timed_seconds=group.waits.timed,
             device_lag=(min(lags), max(lags)) if lags else None,
+            begins_window=begins_window,
         )
 
     def numbers(self, idle_seconds: float = 0.0, steps_in_flight: int = 0) -> dict[str, Any]:
-        """Fields of a Snapshot, `idle_seconds` after the host ended its last step."""
+        """Fields of a Snapshot, `idle_seconds` after the host ended its last step. Infinity leaves no rates."""
         numbers: dict[str, Any] = {
             **self._totals,
             **self._rates(idle_seconds, steps_in_flight),
@@ -167,7 +178,7 @@ class RunTotals:
         return numbers
 
     def _rates(self, idle_seconds: float, steps_in_flight: int) -> dict[str, Any]:
-        total = self._window.total(idle_seconds, steps_in_flight)
+        total = self._window.total(idle_seconds, steps_in_flight) if math.isfinite(idle_seconds) else None
         if total is None or self._info is None:
             return {}
         (sums, overdue), last, info = total, self._last, self._info

@@ -37,6 +37,7 @@ class Role(Enum):
     ENDS_CAPTURE = "ends the capture of a graph"
     REPLAYS = "runs what a graph captured"
     RESETS_GRAPH = "empties a graph"
+    BEGINS_TRAINING = "begins a training"
     DISCARDS_LOSSES = "discards the losses of an update that was skipped"
 
 
@@ -60,6 +61,14 @@ class GivesModels:
     """The method is about to train the models that `find` gets from its object."""
 
     find: Callable[[Any], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class GivesStep:
+    """`find` gets an object from the function's arguments, whose `attribute` is the trainer's own step number."""
+
+    find: Callable[[Args, Kwargs], Any]
+    attribute: str
 
 
 class FoundLoss(NamedTuple):
@@ -112,13 +121,18 @@ class HandsOffWork:
     advice: Callable[[], str | None]  # what to tell the user, if anything
 
 
+RoleWithDetails = (
+    InPhase | BeginsPhase | GivesModels | GivesStep | GivesLoss | ReturnsLoss | Updates | RunsForward | HandsOffWork
+)
+
+
 @dataclass(frozen=True)
 class Patch:
     """One function to wrap, once `module` is imported. A version that lacks it is left alone, with a warning."""
 
     module: str
     attribute: str  # a name in the module, or "Class.method"
-    role: Role | InPhase | BeginsPhase | GivesModels | GivesLoss | ReturnsLoss | Updates | RunsForward | HandsOffWork
+    role: Role | RoleWithDetails
     optional: bool = False  # only some versions have it, so its absence is no news
 
 

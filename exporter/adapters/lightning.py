@@ -2,7 +2,19 @@
 
 from typing import Any
 
-from .interface import Adapter, Args, FoundLoss, GivesLoss, InPhase, Kwargs, Patch, RunsForward, argument
+from .interface import (
+    Adapter,
+    Args,
+    FoundLoss,
+    GivesLoss,
+    GivesStep,
+    InPhase,
+    Kwargs,
+    Patch,
+    Role,
+    RunsForward,
+    argument,
+)
 
 
 def _loss(args: Args, kwargs: Kwargs) -> FoundLoss | None:
@@ -26,7 +38,10 @@ def _fabric_loss(args: Args, kwargs: Kwargs) -> FoundLoss:
 
 
 def _patches(trainer: str, fabric: str) -> tuple[Patch, ...]:
+    step = GivesStep(lambda args, _: args[0].lightning_module.trainer, "global_step")
     return (
+        Patch(f"{trainer}.loops.fit_loop", "_FitLoop.on_run_start", Role.BEGINS_TRAINING),
+        Patch(f"{trainer}.strategies.strategy", "Strategy.on_train_start", step),
         Patch(f"{trainer}.strategies.strategy", "Strategy.training_step", RunsForward(_compiled_step)),
         Patch(f"{trainer}.strategies.strategy", "Strategy.backward", GivesLoss(_loss)),
         Patch(f"{trainer}.trainer.trainer", "Trainer.save_checkpoint", InPhase("checkpoint")),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .interface import Adapter, Args, FoundLoss, GivesModels, InPhase, Kwargs, Patch, ReturnsLoss
+from .interface import Adapter, Args, FoundLoss, GivesModels, GivesStep, InPhase, Kwargs, Patch, ReturnsLoss
 
 _TRAINER = "torchtitan.trainer"
 
@@ -28,6 +28,7 @@ ADAPTER = Adapter(
     "torchtitan",
     patches=(
         Patch(_TRAINER, "Trainer.train", GivesModels(lambda trainer: trainer.model_parts)),
+        Patch(_TRAINER, "Trainer.train_step", GivesStep(lambda args, _: args[0], "step")),
         Patch(_TRAINER, "Trainer.forward_backward_step", ReturnsLoss(_loss)),
         Patch("torchtitan.components.validate", "Validator.validate", InPhase("eval")),
     ),

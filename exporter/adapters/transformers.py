@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from .interface import Adapter, InPhase, Patch, TrainerInfo
+from .interface import Adapter, GivesStep, InPhase, Patch, Role, TrainerInfo, argument
 
 _CROSS_ENTROPY_TRAINERS = ("Trainer", "Seq2SeqTrainer", "SFTTrainer")
+# It is read as each epoch begins, since the agent may have been started by a callback as training began.
+_STEP = GivesStep(lambda args, kwargs: argument(args, kwargs, 2, "state"), "global_step")
 
 
 def _describe_trainer(trainer: Any) -> TrainerInfo:
@@ -17,6 +19,8 @@ ADAPTER = Adapter(
     patches=(
         Patch("transformers.modeling_utils", "PreTrainedModel.save_pretrained", InPhase("checkpoint")),
         Patch("transformers.trainer", "Trainer._save_checkpoint", InPhase("checkpoint")),
+        Patch("transformers.trainer_callback", "CallbackHandler.on_train_begin", Role.BEGINS_TRAINING),
+        Patch("transformers.trainer_callback", "CallbackHandler.on_epoch_begin", _STEP),
         Patch("transformers.generation.utils", "GenerationMixin.generate", InPhase("generate")),
     ),
     tested_with="5.27",

@@ -5,7 +5,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from ..core.words import PART_NAMES, clean, percent, scaled
+from ..core.words import PART_NAMES, clean, how_counted, percent, scaled
 from .explanation import headline
 from .output import bars, table
 
@@ -33,7 +33,6 @@ def _rank_row(rank: dict[str, Any]) -> list[object]:
 
 def _run(run: dict[str, Any]) -> list[RenderableType]:
     rates = f"{scaled(run['achieved_flops_per_second'], 'FLOP/s')} of {scaled(run['peak_flops_per_second'], 'FLOP/s')}"
-    made = f"{run['convention']} convention, FLOPs: {run['flops_source'] or '-'}, peak: {run['peak_source'] or '-'}"
     parts = {part: share for part, share in run["breakdown"].items() if part != "rest" or not run["rest"]} | run["rest"]
     shares = [(PART_NAMES.get(part, part), share) for part, share in parts.items() if abs(share) >= 0.0005]
     findings = [Text("lost  cause", "bold"), *map(headline, run["findings"]), Text()] if run["findings"] else []
@@ -43,7 +42,7 @@ def _run(run: dict[str, Any]) -> list[RenderableType]:
     return [
         Text(clean("  ".join(filter(None, (run["run"], run["model"], run["device"])))), "bold"),
         Text.assemble((f"MFU {percent(run['mfu'])}", "bold green"), "  ", (_trend(run["trend"]), "green")),
-        Text(clean(f"{rates} ({made})"), "dim"),
+        Text(clean(f"{rates} ({how_counted(run)})"), "dim"),
         Text(),
         bars(shares, "where the peak went"),
         Text(),

@@ -141,6 +141,7 @@ Mark = tuple[float, str, StepRecord | None]
 # In place of a phase, these bracket a wait for other ranks inside whatever phase is running. A bubble is a wait of
 # one stage of a pipeline for its neighbour.
 WAIT_BEGINS, BUBBLE_BEGINS, WAIT_ENDS = "wait begins", "bubble begins", "wait ends"
+# A phase can also be a name that the Accountant has given out, to keep a change in its place among the marks.
 
 
 @dataclass(frozen=True)
@@ -157,3 +158,4 @@ class IntervalRecord:
     wait_seconds: float  # for other ranks
     waits_timed_seconds: float  # the length of the steps whose waits are in that
     device_lag: tuple[float, float] | None
+    begins_window: bool = False  # it is the first of a new model, trainer or run

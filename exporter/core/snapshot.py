@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from html import escape
 from typing import Any
 
 from .evidence import Evidence
+from .words import how_counted, percent, scaled
 
 ENDED_STATES = ("finished", "failed")
 STEP_BUCKETS_SECONDS = (0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 256.0)
@@ -81,6 +83,23 @@ class Snapshot:
     findings: Mapping[str, float] = _live(default_factory=dict)  # the share of time that each of the top causes loses
     evidence: Evidence = _live(default_factory=dict)  # noqa: RUF009
 
+    def _repr_html_(self) -> str:
+        """What Jupyter shows."""
+        rows = {
+            "run": self.run + f", rank {self.rank} of {self.world_size}" * (self.world_size > 1),
+            "state": f"{self.state} ({self.failure})" if self.failure else self.state,
+            "MFU": f"absent: {self.unavailable}" if self.mfu is None else percent(self.mfu),
+            "counted": self.mfu is not None and how_counted(self.info),
+            "FLOP/s": self.achieved_flops_per_second and scaled(self.achieved_flops_per_second),
+            "tokens/s": self.tokens_per_second and scaled(self.tokens_per_second),
+            "step": self.step_seconds and f"{self.step_seconds:.3g} s",
+            "steps": f"{self.steps:,}",
+            "tokens": self.tokens and f"{self.tokens:,.0f}",
+            "loses time to": ", ".join(f"{cause} {percent(share)}" for cause, share in self.findings.items()),
+        }
+        cells = (f"<tr><th>{name}</th><td>{escape(value)}</td></tr>" for name, value in rows.items() if value)
+        return f"<table>{''.join(cells)}</table>"
+
 
 _BLANK = Snapshot("", 0, 0, "")
 _NOT_LIVE = {each.name: getattr(_BLANK, each.name) for each in fields(Snapshot) if each.metadata}
@@ -88,3 +107,8 @@ _NOT_LIVE = {each.name: getattr(_BLANK, each.name) for each in fields(Snapshot) 
 
 def without_live_fields(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, **_NOT_LIVE)
+
+
+def counters_only(snapshot: Snapshot) -> Snapshot:
+    """What is still true of a rank or a run that has ended."""
+    return replace(snapshot, **_NOT_LIVE, unavailable=None, peak_flops_per_second=None, devices=None)

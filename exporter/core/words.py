@@ -1,5 +1,6 @@
 """Figures, names and users' text, as people are shown them."""
 
+from collections.abc import Mapping
 from itertools import groupby
 
 MAX_RANK_RANGES = 6
@@ -33,6 +34,11 @@ def scaled(value: float | None, unit: str = "") -> str:
 
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
+
+
+def how_counted(info: Mapping[str, str]) -> str:
+    """From the labels of `training_info`."""
+    return f"{info['convention']} convention, FLOPs: {info['flops_source'] or '-'}, peak: {info['peak_source'] or '-'}"
 
 
 def rank_list(numbers: list[int]) -> str:

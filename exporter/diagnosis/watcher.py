@@ -149,6 +149,9 @@ class Watcher:
 
     def _take_interval(self, interval: IntervalRecord) -> bool:
         """Returns whether it completed a block."""
+        if interval.begins_window and self._steps_accounted:
+            self._pace, self._comparison, self._slowdown = PaceHistory(), None, None
+            self.profiles.forget()
         samples: Looks = Counter()
         while self._samples and self._samples[0][0] < interval.steps_ended:
             step, taken = self._samples.popleft()
@@ -180,7 +183,7 @@ class Watcher:
     def _judge_stall(self) -> Stall | None:
         recorder = self._recorder
         quiet_seconds = perf_counter() - max(recorder.phases.marked_at, recorder.profiler.busy_until)
-        if quiet_seconds < GRACE_SECONDS:
+        if quiet_seconds < GRACE_SECONDS or recorder.phases.state == "idle":
             self._stalls.note_progress(self._last_sample)
             return None
         under_way = 1 + max(0, recorder.boundary.steps_ended - self._steps_accounted)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import ClassVar
 
@@ -11,7 +12,7 @@ from ..adapters import ADAPTERS
 from ..adapters.interface import Adapter, Patch, Role
 from ..runtime.errors import ErrorReporter
 from ..torch_compat.patcher import Patcher
-from . import active, optimizer_hooks
+from . import active, notebook, optimizer_hooks
 from .model_call import RecordedCall
 from .recorder import Recorder
 from .wrappers import wrap_for
@@ -31,6 +32,7 @@ BESIDE_THE_ADAPTERS = (
     ("Python", "`sys.exit`, and an `atexit` handler", "To tell a failure from a finish"),
     ("Python", "A callback in `gc.callbacks`", "To time collections"),
     ("Python", "wrapt's finder in `sys.meta_path`", "To patch a library when it is imported"),
+    ("IPython", "A callback for `post_run_cell`", "To leave out the time between cells"),
     ("PyTorch", "The global hooks before and after `Optimizer.step`", "An update ends a step"),
     (
         "PyTorch",
@@ -70,10 +72,12 @@ class Hooks:
         self._errors = errors
         self._patcher = Patcher()
         self._event_patcher: Patcher | None = None  # while events are followed
+        self._leave_notebook: Callable[[], None] = lambda: None
 
     def install(self, recorder: Recorder) -> None:
         active.recorder, active.compiled_update, Hooks._installed = recorder, None, self
         optimizer_hooks.install()
+        self._leave_notebook = notebook.after_each_cell(recorder.trainings.rest)
         recorder.look_for_compiled_functions()
         self.follow_events(recorder.waits.follows_events)
         for name in _WATCHED:
@@ -123,3 +127,4 @@ class Hooks:
             optimizer_hooks.remove()
         self.follow_events(False)
         self._patcher.undo()
+        self._leave_notebook()

@@ -56,6 +56,19 @@ class PhaseTracker:
             else:
                 self.timeline = HostTimeline(self._marks, earlier.bytes_read)
 
+    def mark_change(self, name: str) -> None:
+        """`name` is the Accountant's. Only the training thread may give the device an event."""
+        put = self.timeline.put if get_ident() == self.thread else self.timeline.put_late
+        self.marked_at = perf_counter()
+        put((self.marked_at, name, None))
+
+    def pause(self, state: str) -> None:
+        """`state` lasts until the model next runs. That step's phases are timed, so that a mark shows when it began."""
+        self._compute.on, self._marked = True, "other"
+        if self._is_lasting:
+            self.current, self._is_lasting = "other", False
+        self.state, self._default_state = state, "starting"
+
     def claim_thread(self) -> None:
         self.thread = get_ident()
 

@@ -34,6 +34,7 @@ from .run_info import RunInfoBuilder
 from .sampling import Sampler
 from .step_boundary import StepBoundary
 from .step_profiler import StepProfiler
+from .trainings import TrainingRecorder
 from .updates import UpdateRecorder
 from .wait_tracker import WaitTracker
 
@@ -43,8 +44,8 @@ ALLOCATOR_SECONDS = 0.1  # between looks, each of which takes some tens of micro
 class Recorder:
     """Takes the events that the wrappers see, and passes each to the part that owns its state.
 
-    It is also the error boundary: no error of the agent's own gets out of its methods, or those of `updates`, `graphs`
-    and `marked_steps`. Those that run on every step use a plain `try`, which is free.
+    It is also the error boundary: no error of the agent's own gets out of its methods, or those of `updates`, `graphs`,
+    `marked_steps` and `trainings`. Those that run on every step use a plain `try`, which is free.
     """
 
     def __init__(
@@ -70,7 +71,8 @@ class Recorder:
         self._losses = losses = LossRecorder(self._step, self.phases, graphs, self._run, self._sampler.loss)
         self.forward = ForwardRecorder(self.models, self.phases, self._step, losses, graphs, self.auditor, errors)
         self.functions = CompiledFunctionWatcher(self.forward, self.models, self.phases, errors)
-        self.boundary = StepBoundary(self._step, self.models, errors, self._on_step_end)
+        self.boundary = StepBoundary(self._step, self.models, errors, self._on_step_end, self._on_new_model)
+        self.trainings = TrainingRecorder(accountant, self._step, self.phases, self.boundary, errors)
         self.updates = UpdateRecorder(self._step, self.phases, self.forward, self.boundary, graphs, errors)
         self.profiler = StepProfiler(self._step, self._run, graphs, errors)
         self.graphs = GraphRecorder(
@@ -129,6 +131,9 @@ class Recorder:
         self._backlog.after_step(step, now)
         if self.profiler.order is not None:
             self.profiler.between_steps(self.boundary.steps_ended)
+
+    def _on_new_model(self) -> None:
+        self.trainings.on_new_model()
 
     @dynamo_skip_recursive
     def begin_profile_if_between_steps(self) -> None:
@@ -357,6 +362,8 @@ class Recorder:
 
     def track(self, model: nn.Module) -> None:
         with self._errors.guard("discovery"):
+            if not any(known is model for known in self.models.roots()):
+                self.trainings.begin()
             self.models.add(model, None)
 
 

@@ -58,11 +58,18 @@ class StepBoundary:
     """
 
     def __init__(
-        self, step: OpenStep, models: ModelRegistry, errors: ErrorReporter, on_end: Callable[[StepRecord], None]
+        self,
+        step: OpenStep,
+        models: ModelRegistry,
+        errors: ErrorReporter,
+        on_end: Callable[[StepRecord], None],
+        on_new_model: Callable[[], None],
     ) -> None:
         self.mode = self._mode_before_block = Mode.DISCOVERING
         self.steps_ended = 0
         self._step, self._models, self._errors, self._on_end = step, models, errors, on_end
+        self._on_new_model = on_new_model
+        self._first_step = 0  # of the latest training
         self._lead = LeadOptimizer()
         self._work_was_seen = False  # in any step so far
         self._searched_again = False  # since a forward was last seen
@@ -77,6 +84,11 @@ class StepBoundary:
         """Any thread may ask."""
         lead = self._lead.current()
         return "fused" in getattr(lead, "defaults", ()) and not any(group.get("fused") for group in lead.param_groups)
+
+    def begin_training(self) -> None:
+        """The next optimizer to update becomes the lead, and the next step is warm-up."""
+        self._first_step = self.steps_ended
+        self._lead.give_up(self._lead.current())
 
     def on_update(self, optimizer: Any, parameters: ListParameters) -> None:
         step, lead = self._step, self._lead
@@ -147,13 +159,16 @@ class StepBoundary:
             missed = found and not self._lead.trains_any(optimizer, self._models.parameters_called(self._step.calls))
             if missed or (self._step.calls and self._models.run.layout != layout):
                 self._step.mark_incomplete()
+            if missed and self.steps_ended > self._first_step:
+                self._first_step = self.steps_ended
+                self._on_new_model()
 
     def _warn_nothing_seen(self) -> None:
         reason = self._models.run.info.no_calls_reason
         self._errors.warn(reason, NOTHING_SEEN[reason])
 
     def _end(self, counts: UserStepCounts | None = None) -> None:
-        early = self.steps_ended < COMPILING_STEPS
+        early = self.steps_ended < self._first_step + COMPILING_STEPS
         if self.steps_ended == CHECKED_STEP:
             with self._errors.guard("capture"):
                 self._models.check_all_seen()
@@ -169,7 +184,7 @@ class StepBoundary:
 
     def _is_warm_up(self) -> bool:
         before, self._compilations = self._compilations, private_api.compilations()[0]
-        return not self.steps_ended or self._compilations > before
+        return self.steps_ended == self._first_step or self._compilations > before
 
     def _warn_if_nothing_was_counted(self, record: StepRecord) -> None:
         if all(call.call_cost.cost is ZERO_COST for call in record.calls):

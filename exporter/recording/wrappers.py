@@ -13,6 +13,7 @@ from ..adapters.interface import (
     BeginsPhase,
     GivesLoss,
     GivesModels,
+    GivesStep,
     HandsOffWork,
     InPhase,
     Patch,
@@ -105,6 +106,17 @@ def _gives_models(role: GivesModels, original: Function) -> Function:
         return original(trainer, *args, **kwargs)
 
     return gives_models
+
+
+def _gives_step(role: GivesStep, original: Function) -> Function:
+    @functools.wraps(original)
+    @dynamo_skip_frame
+    def gives_step(*args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and active.recorder is not None:
+            active.recorder.trainings.note_trainer(role, args, kwargs)
+        return original(*args, **kwargs)
+
+    return gives_step
 
 
 def _hands_off_work(role: HandsOffWork, original: Function) -> Function:
@@ -216,6 +228,7 @@ _BY_ROLE: dict[Role, Wrap] = {
     Role.ENDS_CAPTURE: functools.partial(_announced, "graphs.end_capture"),
     Role.REPLAYS: _replays,
     Role.RESETS_GRAPH: functools.partial(_announced, "graphs.forget"),
+    Role.BEGINS_TRAINING: functools.partial(_announced, "trainings.begin"),
     Role.DISCARDS_LOSSES: functools.partial(_announced, "updates.discard_losses"),
     **wait_wrappers.BY_ROLE,
 }
@@ -225,6 +238,7 @@ _BY_KIND: dict[type, Callable[[Any, Function], Function]] = {
     InPhase: _in_phase,
     BeginsPhase: _begins_phase,
     GivesModels: _gives_models,
+    GivesStep: _gives_step,
     GivesLoss: _gives_loss,
     ReturnsLoss: _returns_loss,
     Updates: _updates,

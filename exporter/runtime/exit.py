@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def _failure_of(error: BaseException | None) -> str | None:
+def failure_of(error: BaseException | None) -> str | None:
     """How a process that ends with this exception has failed, or None if it has not."""
     if isinstance(error, SystemExit):
         return f"exit code {int(error.code) if isinstance(error.code, int) else 1}" if error.code else None
@@ -63,7 +63,9 @@ class ExitWatcher:
 
     def cause(self, last_step_at: float | None) -> tuple[str | None, bool]:
         """How the process or the current block is failing, if it is, and whether the user interrupted it."""
-        unhandled = getattr(sys, "last_value", None) if _last_unhandled() != self._earlier_error else None
-        exited = self._exit if self._exit_at > (last_step_at or 0) else None  # or else it was caught
-        error = sys.exc_info()[1] or unhandled or exited
-        return _failure_of(error), isinstance(error, KeyboardInterrupt)
+        error = sys.exc_info()[1]
+        if error is None and not hasattr(sys, "ps1"):  # a notebook or a prompt outlives its errors
+            is_fatal = _last_unhandled() != self._earlier_error and not threading.main_thread().is_alive()
+            exited = self._exit if self._exit_at > (last_step_at or 0) else None  # or else it was caught
+            error = (getattr(sys, "last_value", None) if is_fatal else None) or exited
+        return failure_of(error), isinstance(error, KeyboardInterrupt)

@@ -50,11 +50,14 @@ def _from_environment() -> tuple[int, int] | None:
     return None
 
 
+def as_label(text: str) -> str:
+    """Bytes of the environment that are not UTF-8 arrive as lone surrogates, which no exposition can carry."""
+    return text.encode(errors="replace").decode()
+
+
 def identify(run: str | None, known: Identity | None = None) -> Identity:
     """Asked again as the run goes on, since ranks can be assigned after `start()`. What was `known` is kept."""
-    run = run or next(filter(None, map(os.environ.get, RUN_VARIABLES)), "default")
-    # Bytes of the environment that are not UTF-8 arrive as lone surrogates, which no exposition can carry.
-    run = run.encode(errors="replace").decode()
+    run = as_label(run or next(filter(None, map(os.environ.get, RUN_VARIABLES)), "default"))
     place = _from_torch() or (None if known and known.job else _from_environment())
     if place is None:
         return known or Identity(run)

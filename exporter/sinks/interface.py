@@ -1,6 +1,7 @@
 """What a sink is given, and what it must do."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -8,12 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.records import IntervalRecord
-from ..core.snapshot import Snapshot
+from ..core.snapshot import Snapshot, counters_only
 from ..runtime.errors import ErrorReporter
 from ..runtime.identity import Identity
 from ..settings import Settings
 
 LAST_PUSH_SECONDS = 1.2
+MAX_ENDED_RUNS, ENDED_RUN_SECONDS = 8, 90.0
 MAX_QUEUED_INTERVALS = 8192  # beyond it a sink that is stuck loses the oldest
 
 
@@ -38,6 +40,9 @@ class Sink(ABC):
     @abstractmethod
     def start(self) -> None: ...
 
+    def on_run_end(self, read: Callable[[], Snapshot]) -> None:  # noqa: B027
+        """A `with exporter.run()` has ended, and `read` gives its last snapshot. This is on the training thread."""
+
     @abstractmethod
     def stop(self, may_linger: bool) -> None:
         """By now the source's snapshot is the final one. Without `may_linger`, the user is waiting."""
@@ -45,6 +50,21 @@ class Sink(ABC):
     @abstractmethod
     def abandon(self) -> None:
         """In place of `stop`, in a forked child, which has none of the threads and must hold nothing open."""
+
+
+class EndedRuns:
+    """The latest runs to end, which are reported for a while so that they are seen to have ended."""
+
+    def __init__(self) -> None:
+        self._runs: deque[tuple[float, Callable[[], Snapshot]]] = deque(maxlen=MAX_ENDED_RUNS)
+
+    def add(self, read: Callable[[], Snapshot]) -> None:
+        self._runs.append((time.monotonic() + ENDED_RUN_SECONDS, read))
+
+    def beside(self, current: Snapshot) -> list[Snapshot]:
+        """The latest of each other name."""
+        recent = [read() for until, read in list(self._runs) if time.monotonic() < until]
+        return list({each.run: counters_only(each) for each in recent if each.run != current.run}.values())
 
 
 class PushSink(Sink):

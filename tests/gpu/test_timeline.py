@@ -197,3 +197,15 @@ def test_a_model_that_is_compiled_into_cuda_graphs():
     # Atomic adds make the embedding's backward vary by itself. The simulator's losses are whatever its memory held.
     assert SIMULATED or watched == pytest.approx(plain, rel=1e-4)
     assert (last.steps, last.model_flops) == (9, 9 * t_flops(16, 16))
+
+
+def test_steps_still_on_the_device_stay_in_the_run_that_launched_them():
+    job, agent = started(0.06)
+    with exporter.run("first") as first:
+        job.train(5)
+    with exporter.run("second") as second:
+        job.train(3)
+    assert first.snapshot().steps < 5, "waited for the device"
+    assert settled(agent).steps == 1
+    assert [(run.snapshot().steps, run.snapshot().tokens) for run in (first, second)] == [(5, 55), (3, 33)]
+    assert first.snapshot().step_seconds == pytest.approx(0.06, rel=0.15)

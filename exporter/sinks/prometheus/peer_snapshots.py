@@ -7,7 +7,7 @@ from functools import cached_property
 
 import psutil
 
-from ...core.snapshot import ENDED_STATES, Snapshot, without_live_fields
+from ...core.snapshot import ENDED_STATES, Snapshot, counters_only, without_live_fields
 
 STALE_SECONDS = 5.0
 # A death is noticed late. It is dated this much earlier, to come before the errors that it caused in other ranks.
@@ -19,7 +19,7 @@ def departed(snapshot: Snapshot, seconds_ago: float = 0.0) -> Snapshot:
     """Its totals and its fate, without its gauges. A rank that left without saying that it finished has failed."""
     if snapshot.state not in ENDED_STATES:
         snapshot = replace(snapshot, state="failed", failure="killed", failure_timestamp=time.time() - seconds_ago)
-    return replace(without_live_fields(snapshot), unavailable=None, peak_flops_per_second=None, devices=None)
+    return counters_only(snapshot)
 
 
 def _is_running(pid: int) -> bool:
@@ -38,9 +38,15 @@ class _Report:
     pid: int  # 0 if the rank is in another container
 
     @cached_property
+    def snapshots(self) -> list[Snapshot]:
+        """Its current run, then those that have just ended. Most reports are replaced before anything asks for them."""
+        fields = json.loads(self.encoded)
+        ended = fields.pop("ended_runs", ())
+        return [Snapshot(**each) for each in (fields, *ended)]
+
+    @property
     def snapshot(self) -> Snapshot:
-        """Most reports are replaced before anything asks for it."""
-        return Snapshot(**json.loads(self.encoded))
+        return self.snapshots[0]
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,9 @@ class PeerSnapshots:
         """For a successor to inherit."""
         heard = [(report.pid, without_live_fields(report.snapshot)) for report in self._reports.values()]
         return heard + [(missing.pid, missing.last_seen) for missing in self._missing.values()]
+
+    def ended_runs(self) -> list[Snapshot]:
+        return [each for report in self._reports.values() for each in report.snapshots[1:]]
 
     def with_own(self, own: Snapshot) -> list[Snapshot]:
         self._missing.pop(own.rank, None)

@@ -5,13 +5,14 @@ import selectors
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from ...core.snapshot import ENDED_STATES, Snapshot
 from ...runtime import local_socket
 from ...runtime.stderr import say
-from ..interface import Sink, Source
+from ..interface import EndedRuns, Sink, Source
 from .http import Endpoint
 from .page import CONTENT_TYPE, ExpositionRenderer
 from .peer_snapshots import PeerSnapshots
@@ -44,7 +45,7 @@ class NodeMetricsServer(Sink):
                 "/snapshots": ("application/json", self._snapshots_as_json),
             },
         )
-        self._peers = PeerSnapshots()
+        self._peers, self._ended_runs = PeerSnapshots(), EndedRuns()
         self._launcher = LauncherClient(settings.linger_seconds)
         self._job: str | None = None
         self._listener: socket.socket | None = None  # while leading
@@ -66,6 +67,13 @@ class NodeMetricsServer(Sink):
     def _wake(self) -> None:
         """Tells the other ranks of this one's state now."""
         self._waker.send(b".")
+
+    def on_run_end(self, read: Callable[[], Snapshot]) -> None:
+        self._ended_runs.add(read)
+
+    def _report_to(self, leader: socket.socket) -> None:
+        ended = self._ended_runs.beside(own := self._snapshot())
+        local_socket.send(vars(own) | ({"ended_runs": list(map(vars, ended))} if ended else {}), leader)
 
     def stop(self, may_linger: bool) -> None:
         try:
@@ -119,7 +127,7 @@ class NodeMetricsServer(Sink):
             self.port = None
             self._join()
         if self._leader is not None:
-            local_socket.send(vars(self._snapshot()), self._leader)
+            self._report_to(self._leader)
         elif self._settings.port not in (0, self.port) and not self._stopped:
             with suppress(OSError):  # whoever held the port may have gone
                 self._listen(self._settings.port)
@@ -149,7 +157,7 @@ class NodeMetricsServer(Sink):
                 break
             if self._leader is not None:
                 self._selector.register(self._leader, selectors.EVENT_READ, self._hear_leader)
-                local_socket.send(vars(self._snapshot()), self._leader)
+                self._report_to(self._leader)
                 with selectors.DefaultSelector() as greeting:
                     greeting.register(self._leader, selectors.EVENT_READ)
                     greeting.select(JOIN_SECONDS)
@@ -193,7 +201,7 @@ class NodeMetricsServer(Sink):
         self._scraped, self._ended_and_scraped = True, ended
         with self._errors.guard("launcher"):
             self._launcher.tell(self._address, self.port, snapshots)
-        return snapshots
+        return snapshots + self._ended_runs.beside(self._served) + self._peers.ended_runs()
 
     def _snapshots_as_json(self) -> bytes:
         self._hear_followers()

@@ -1,0 +1,84 @@
+"""Where one training of a process ends and the next begins."""
+
+import math
+import weakref
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter
+from typing import Any
+
+from ..accounting.accountant import Accountant
+from ..accounting.totals import RunTotals
+from ..accounting.window import WINDOW_SECONDS
+from ..adapters.interface import Args, GivesStep, Kwargs
+from ..runtime.errors import ErrorReporter
+from ..torch_compat.private_api import dynamo_skip_recursive
+from .open_step import OpenStep
+from .phase_tracker import PhaseTracker
+from .step_boundary import StepBoundary
+
+
+class TrainingRecorder:
+    """Keeps the time between two trainings out of the numbers, and knows the trainer. It catches its own errors."""
+
+    def __init__(
+        self,
+        accountant: Accountant,
+        step: OpenStep,
+        phases: PhaseTracker,
+        boundary: StepBoundary,
+        errors: ErrorReporter,
+    ) -> None:
+        self._accountant, self._step, self._phases = accountant, step, phases
+        self._boundary, self._errors = boundary, errors
+        self._paused_after = -1  # this many steps
+        self._trainer: Callable[[], Any] = lambda: None  # or the part of it that counts its steps
+        self._step_attribute = ""
+
+    @dynamo_skip_recursive
+    def begin(self, trainer: object = None) -> None:
+        """A trainer is about to train, or a new model has been named."""
+        with self._errors.guard("capture"):
+            if self._boundary.steps_ended:
+                self._boundary.begin_training()
+                self._pause("starting", new_window=True)
+
+    def switch_run(self, totals: RunTotals, state: str) -> None:
+        with self._errors.guard("capture"):
+            self._boundary.begin_training()
+            self._pause(state, totals, new_window=True)
+
+    def on_new_model(self) -> None:
+        """It was found at its first update, so the step that holds the time before it is incomplete."""
+        self._phases.mark_change(self._accountant.change(new_window=True))
+
+    @dynamo_skip_recursive
+    def rest(self) -> None:
+        """A notebook's cell has ended. A training in another thread goes on."""
+        with self._errors.guard("capture"):
+            if get_ident() == self._phases.thread:
+                self._pause("idle")
+                self._phases.timeline.poll()
+
+    def _pause(self, state: str, totals: RunTotals | None = None, new_window: bool = False) -> None:
+        if self._step.calls or self._step.ran_backward:
+            self._step.mark_incomplete()  # since its time so far is dropped
+        self._paused_after = self._boundary.steps_ended
+        self._phases.pause(state)
+        self._phases.mark_change(self._accountant.change(totals, pause=True, new_window=new_window))
+
+    def billed_seconds(self, last_step_ended_at: float) -> float:
+        """Of those since the last step. A pause costs none, until that step is too old to be shown at all."""
+        seconds = perf_counter() - last_step_ended_at
+        if self._paused_after != self._boundary.steps_ended:
+            return seconds
+        return 0.0 if seconds < WINDOW_SECONDS else math.inf
+
+    @dynamo_skip_recursive
+    def note_trainer(self, role: GivesStep, args: Args, kwargs: Kwargs) -> None:
+        with self._errors.guard("capture"):
+            self._trainer, self._step_attribute = weakref.ref(role.find(args, kwargs)), role.attribute
+
+    def step_number(self) -> int:
+        """The trainer's own, or else that of the steps which the agent has seen end. Any thread may ask."""
+        return int(getattr(self._trainer(), self._step_attribute, self._boundary.steps_ended))
