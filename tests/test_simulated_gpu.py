@@ -10,7 +10,7 @@ from tests.support.cuda_sim.build import variables
 from tests.support.processes import program, run
 from tests.support.shared import ROOT
 
-FILES = sorted(path.name for path in (ROOT / "tests/gpu").glob("test_*.py") if path.name != "test_real_values.py")
+FILES = sorted(path.name for path in (ROOT / "tests/gpu").glob("test_*.py") if "real" not in path.name)
 
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs Linux on x86-64")

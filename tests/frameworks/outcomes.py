@@ -54,6 +54,11 @@ class Job:
         self._run(folder, case, **build.variables())
         return Outcome(folder, case)
 
+    def on_the_gpu(self, case):
+        (folder := self._folder / f"gpu {case}").mkdir()
+        self._run(folder, case, JOB_PLACE="gpu", NCCL_SOCKET_IFNAME="lo")
+        return Outcome(folder, case)
+
 
 class Outcome:
     """For each rank, the agent's last snapshot and the true figures."""

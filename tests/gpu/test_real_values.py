@@ -72,3 +72,27 @@ def test_overhead_is_under_a_thousandth(job):
         ratios.append(seconds[True] / seconds[False] - 1)
     print(f"\noverhead {statistics.median(ratios):.4%}, spread {statistics.stdev(ratios):.4%} over {len(ratios)} pairs")
     assert statistics.median(ratios) < 0.001
+
+
+def test_a_profile_splits_the_step_and_leaves_launches_as_quick_as_they_were(job):
+    def launch_seconds(tensor=torch.ones(8, device="cuda") if torch.cuda.is_available() else None):  # noqa: B008
+        return min(timed(lambda: [tensor.neg_() for _ in range(2000)]) for _ in range(20)) / 2000
+
+    agent, before = exporter.start(job[0]), launch_seconds()
+    train(*job, 4)
+    seconds, profiles = timed(lambda: train(*job, 4)) / 4, [None]
+    for _ in range(2):
+        exporter.profile(2)
+        train(*job, 5)
+        profiles.append(
+            eventually(lambda: (new := agent.snapshot().evidence.get("profile")) != profiles[-1] and new, 30)
+        )
+        print(f"\nstep {seconds:.4f} s; two in a profile: {profiles[-1]['device_seconds']}")
+        assert sum(profiles[-1]["device_seconds"].values()) == pytest.approx(2 * seconds, rel=0.1)
+        assert min(profiles[-1]["device_seconds"][kind] for kind in ("matmul", "attention", "other_compute")) > 0
+    after = launch_seconds()
+    print(f"a launch took {before * 1e6:.2f} µs before and {after * 1e6:.2f} after\n{profiles[-1]}")
+    with torch.profiler.profile() as own:
+        train(*job, 1)
+    assert sum(event.self_device_time_total for event in own.key_averages()) > 1e6 * seconds / 2
+    assert after < 1.1 * before

@@ -3,7 +3,7 @@
 import os
 import time
 
-os.environ["DS_ACCELERATOR"] = "cuda" if "CUDA_SIM" in os.environ else "cpu"
+os.environ["DS_ACCELERATOR"] = "cuda" if {"CUDA_SIM", "JOB_PLACE"} & os.environ.keys() else "cpu"
 
 import deepspeed
 import torch
@@ -194,7 +194,11 @@ case("ulysses", ulysses, 2)
 case("trainer zero 3", trainer, 2, agent="run", stage=3, precision="bf16")
 case("trainer slow", trainer, 2, stage=0, precision="fp32", slow=True)
 case("accelerate", accelerate, 2)
-case("zero 2", direct, 2, simulated=True, stage=2, precision="bf16")
-case("zero 3", direct, 2, simulated=True, stage=3, precision="bf16")
+case("zero 2", direct, 2, place="simulator", stage=2, precision="bf16")
+case("zero 3", direct, 2, place="simulator", stage=3, precision="bf16")
+case("zero 1 bf16", direct, place="gpu", stage=1, precision="bf16")
+case("zero 2 fp16 overflow", direct, place="gpu", stage=2, precision="fp16", overflow_at=3)
+case("zero 3 bf16", direct, agent="run", place="gpu", stage=3, precision="bf16")
+case("zero 3 offload", direct, place="gpu", stage=3, precision="bf16", offload=True)
 if __name__ == "__main__":
     main()

@@ -122,15 +122,15 @@ case("bert", sentences, model_type="bert", loss=losses.MultipleNegativesRankingL
 case("qwen3", sentences, agent="run", model_type="qwen3", loss=losses.MultipleNegativesRankingLoss)
 case("cached", sentences, model_type="qwen3", loss=losses.CachedMultipleNegativesRankingLoss, mini_batch_size=2)
 case("diffusers", diffusion)
-case("litgpt", litgpt, simulated=True, experts=False)
+case("litgpt", litgpt, place="simulator", experts=False)
 case(
     "cached",
     sentences,
-    simulated=True,
+    place="simulator",
     model_type="bert",
     loss=losses.CachedMultipleNegativesRankingLoss,
     mini_batch_size=2,
 )
-case("diffusers", diffusion, simulated=True)
+case("diffusers", diffusion, place="simulator")
 if __name__ == "__main__":
     main()

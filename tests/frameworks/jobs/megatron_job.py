@@ -20,6 +20,7 @@ from megatron.core.transformer.moe import moe_utils
 from tests.frameworks.jobs.ranks import (
     DEVICE,
     LATE_SECONDS,
+    ON_CPU,
     SIMULATED,
     case,
     join,
@@ -110,11 +111,11 @@ def train(
     packed=False, masked=False, slow=False, saves=False, evaluates=False, own_slices=None, kind=TransformerConfig,
     **options,
 ):  # fmt: skip
-    if not SIMULATED:
+    if ON_CPU:
         stand_in_for_the_gpu()
     moe_utils.te_general_gemm = None  # this version uses both without Transformer Engine, which defines them
     multi_latent_attention.TELinear = type(None)
-    torch.compiler.set_stance("force_eager")
+    torch.compiler.set_stance("force_eager" if ON_CPU or SIMULATED else "default")
     join()
     sizes = {
         "tensor_model_parallel_size": tensor,
@@ -123,7 +124,7 @@ def train(
         "context_parallel_size": context,
         "expert_model_parallel_size": experts,
     }
-    parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=not SIMULATED)
+    parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=ON_CPU)
     parallel_random.model_parallel_cuda_manual_seed(0)
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     formats = {"params_dtype": dtype, "bf16": precision == "bf16", "fp16": precision == "fp16"}
@@ -135,7 +136,7 @@ def train(
     own_attention = packed or context > 1 or config.multi_latent_attention
     models = [build(config, chunk, sharded_optimizer, own_attention) for chunk in range(chunks or 1)]
     updating = OptimizerConfig(lr=1e-3, use_distributed_optimizer=sharded_optimizer, initial_loss_scale=16, **formats)
-    optimizer = get_megatron_optimizer(updating, models, use_gloo_process_groups=not SIMULATED)
+    optimizer = get_megatron_optimizer(updating, models, use_gloo_process_groups=ON_CPU)
     config.grad_scale_func = optimizer.scale_loss
     torch.manual_seed(parallel_state.get_data_parallel_rank())
     slices = own_slices or context
@@ -212,7 +213,10 @@ case("context, packed", train, 2, context=2, rows=1, packed=True)
 case("context, by batch", train, 2, context=2, rows=1, packed=True, own_slices=1)
 case("experts", train, 2, experts=2, precision="bf16", **EXPERTS)
 case("tokens ahead", train, mtp_num_layers=1)
-case("tensor", train, 2, simulated=True, tensor=2, precision="bf16")
-case("data", train, 2, simulated=True, precision="bf16", sharded_optimizer=True)
+case("tensor", train, 2, place="simulator", tensor=2, precision="bf16")
+case("data", train, 2, place="simulator", precision="bf16", sharded_optimizer=True)
+case("data", train, agent="run", place="gpu", precision="bf16", sharded_optimizer=True)
+case("recomputed", train, place="gpu", precision="bf16", masked=True, **RECOMPUTED)
+case("experts", train, place="gpu", precision="bf16", **EXPERTS)
 if __name__ == "__main__":
     main()

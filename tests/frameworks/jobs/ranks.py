@@ -23,18 +23,20 @@ from tests.support.cuda_sim import controls
 from tests.support.processes import free_port
 
 SIMULATED = "CUDA_SIM" in os.environ
-DEVICE = "cuda" if SIMULATED else "cpu"
+PLACE = "simulator" if SIMULATED else os.environ.get("JOB_PLACE", "cpu")  # or "gpu"
+ON_CPU = PLACE == "cpu"
+DEVICE = "cpu" if ON_CPU else "cuda"
 CASE_SECONDS = 400
 LATE_SECONDS = 0.4  # by which a slow rank holds up each micro-batch
 CASES = {}
 
 
-def case(name, function, ranks=1, agent="bare", simulated=False, **options):
+def case(name, function, ranks=1, agent="bare", place="cpu", **options):
     """`function` is given the options, and returns the true figures of one step of the whole job.
 
     The `agent` is started with a "bare" start(), by `mfu-exporter "run"`, which every job runs under, or is "off".
     """
-    if simulated == SIMULATED:
+    if place == PLACE:
         CASES[name] = function, ranks, agent, options
 
 

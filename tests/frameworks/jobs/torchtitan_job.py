@@ -14,7 +14,7 @@ from torch.nn.attention import flex_attention
 from torchtitan.tools import utils
 
 from examples import toy
-from tests.frameworks.jobs.ranks import SIMULATED, case, join, main
+from tests.frameworks.jobs.ranks import ON_CPU, SIMULATED, case, join, main
 from tests.support.cuda_sim import controls
 
 STEPS, ROWS = 4, 2
@@ -35,7 +35,7 @@ def stand_in_for_the_gpu():
     _fsdp_collectives._get_gradient_divide_factors = lambda *args, **_: factors(*args[:5], True)
 
 
-if not SIMULATED:
+if ON_CPU:
     stand_in_for_the_gpu()
 torch.distributed.set_timeout = lambda *_, **__: None  # which it expects of a later torch
 
@@ -63,8 +63,8 @@ def train(model, layers, pair, width=128, compiled=False, saves=False, accumulat
     config.hf_assets_path, config.dataloader.dataset_path = write_text()
     config.dump_folder, config.debug.seed = f"titan-{os.environ['MASTER_PORT']}", 0
     config.compile.enable, config.checkpoint.enable, config.checkpoint.interval = compiled, saves, 2
-    training = {"steps": STEPS, "seq_len": width, "local_batch_size": ROWS, "disable_cuda_graphs": not SIMULATED}
-    for name, value in (training | ({} if SIMULATED else {"mixed_precision_param": "float32"})).items():
+    training = {"steps": STEPS, "seq_len": width, "local_batch_size": ROWS, "disable_cuda_graphs": ON_CPU}
+    for name, value in (training | ({"mixed_precision_param": "float32"} if ON_CPU else {})).items():
         setattr(config.training, name, value)
     if accumulated > 1:
         config.training.global_batch_size = accumulated * ROWS * int(os.environ["WORLD_SIZE"])
@@ -109,6 +109,8 @@ case("dtensor batches", train, 2, **LLAMA, spmd_backend="full_dtensor")
 case("tensor compiled", train, 2, **LLAMA, compiled=True, tensor_parallel_degree=2)
 case("context", train, 2, **LLAMA, width=256, context_parallel_degree=2)
 case("experts and tensor", train, 2, **QWEN, tensor_parallel_degree=2, expert_parallel_degree=2)
-case("graphs", train, simulated=True, **LLAMA | {"layers": 1}, accumulated=2)
+case("graphs", train, place="simulator", **LLAMA | {"layers": 1}, accumulated=2)
+case("graphs", train, place="gpu", **LLAMA, accumulated=2)
+case("compiled", train, place="gpu", **LLAMA, compiled=True)
 if __name__ == "__main__":
     main()
