@@ -85,6 +85,9 @@ class LiveAgent(Agent):
     def models(self) -> list[Any]:
         return self._recorder.models.roots()
 
+    def expect(self, optimizer: Any) -> None:
+        self._recorder.on_new_optimizer(optimizer)
+
     @property
     def has_trained(self) -> bool:
         return self._recorder.boundary.steps_ended > 0

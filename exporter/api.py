@@ -171,6 +171,12 @@ def profile(steps: int = 3) -> None:
         _agent.profile(steps)
 
 
+def expect(optimizer: Any) -> None:
+    """Under `mfu-exporter run`, every optimizer is known as it is made, so the first step need not be lost."""
+    if _agent is not None and not _compiling():
+        _agent.expect(optimizer)
+
+
 def running() -> Agent | None:
     return _agent
 

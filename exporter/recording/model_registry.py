@@ -26,6 +26,7 @@ from .run_info import RunInfoBuilder
 MAX_UNTRAINED_MODELS = 6
 # A scan of the heap takes a fraction of a second, and some loops make an optimizer for every step.
 FREE_SCANS, SCAN_SHARE = 32, 0.01  # later ones may take this share of the run
+MAX_EARLY_SCANS = 4
 MAX_IDLE_CALLS = 3  # after which a function that has never trained is left alone until the next recheck
 MAX_STRANGERS = 64
 
@@ -70,6 +71,7 @@ class ModelRegistry:
         self._roots: list[weakref.ref[nn.Module]] = []  # of the trained models
         self._described = False
         self._scans, self._scan_seconds, self._began = 0, 0.0, perf_counter()
+        self._early_scans = 0
         self._strangers: dict[int, weakref.ref[nn.Module]] = {}
         self._cost_without_forward: CallCost | None = None
 
@@ -150,6 +152,20 @@ class ModelRegistry:
                 self.add(root, set())
         self._describe(seen, [tensor.device for tensor in tensors])
         return any(tracked.is_trained and key not in before for key, tracked in self.tracked.copy().items())
+
+    @one_look()
+    def find_early(self, tensors: list[torch.Tensor]) -> None:
+        """Tracks the models of an optimizer that has just been made, so that their first forward is seen.
+
+        They may yet be wrapped or sharded, so the first update still searches for them, and describes the run.
+        """
+        untracked = {id(each) for each in tensors if isinstance(each, nn.Parameter)}
+        untracked.difference_update(*(tracked.parameters for tracked in self.tracked.copy().values()))
+        if untracked and self._early_scans < MAX_EARLY_SCANS:
+            self._early_scans += 1
+            for root in heap.scan().roots:
+                if not untracked.isdisjoint(map(id, parameters_of(root))):
+                    self.add(root, untracked)
 
     def find_without_update(self) -> None:
         """Tracks the models of every optimizer there is, if none is tracked and the heap has never been scanned."""

@@ -25,6 +25,7 @@ from .captured_graphs import CapturedGraphs
 from .compiled_function import CompiledFunctionWatcher
 from .forward import ForwardRecorder, ForwardToken
 from .graph_replays import GraphRecorder
+from .lead_optimizer import in_groups
 from .losses import LossRecorder
 from .marked_steps import MarkedStepRecorder
 from .model_registry import ModelRegistry
@@ -359,6 +360,11 @@ class Recorder:
                 self.idle_reason = role.reason
                 if advice := role.advice():
                     self._errors.warn(role.reason, advice)
+
+    def on_new_optimizer(self, optimizer: Any) -> None:
+        with self._errors.guard("discovery"):
+            if not self.boundary.steps_ended:
+                self.models.find_early(list(in_groups(optimizer)))
 
     def track(self, model: nn.Module) -> None:
         with self._errors.guard("discovery"):

@@ -60,7 +60,7 @@ def test_a_script_that_imports_the_agent_late_gets_the_one_that_runs(tmp_path):
     late = "import exporter.api, exporter.handle; agent = exporter.api.running()"
     shown = "print(exporter.start() is agent, isinstance(agent, exporter.handle.Agent), agent.snapshot().steps)"
     (tmp_path / "train.py").write_text("\n".join((TRAINS, late, shown)))
-    assert cli("run", tmp_path / "train.py").stdout == "True True 2\n"
+    assert cli("run", tmp_path / "train.py").stdout == "True True 3\n"
 
 
 def test_under_torchrun_only_the_ranks_run_an_agent_and_a_signal_reaches_them(script, tmp_path):
@@ -80,7 +80,7 @@ def test_under_torchrun_only_the_ranks_run_an_agent_and_a_signal_reaches_them(sc
         "--wait",
     )
     with background(*command, log=log) as process:
-        eventually(lambda: [s.value for s in Scrape(port).all("training_samples_total", run="no-code")] == [3, 3])
+        eventually(lambda: [s.value for s in Scrape(port).all("training_samples_total", run="no-code")] == [4, 4])
         assert log.read_text().count("mfu-exporter:") == 1
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) != 0

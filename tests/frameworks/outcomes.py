@@ -68,6 +68,7 @@ class Outcome:
         errors = "".join(rank.get("error", "") for rank in ranks)
         assert ranks and not errors, errors
         self.shown, self.truths = [rank["shown"] for rank in ranks], [rank["truth"] for rank in ranks]
+        self.agent = ranks[0]["agent"]
         self.truth = self.truths[0] | {
             name: sum(truth["own_share"][name] for truth in self.truths) for name in self.truths[0].get("own_share", ())
         }
@@ -83,8 +84,9 @@ class Outcome:
         skipped = self.truth.get("attempts", self.truth["updates"]) - self.truth["updates"]
         return sum(filter(None, self.each(field))) / (self.shown[0]["steps"] + skipped)
 
-    def check_counts(self, source, unseen_steps=1, share=1, rel=1e-6):
+    def check_counts(self, source, unseen_steps=None, share=1, rel=1e-6):
         """A bare start() finds the model at the first update. `share` is that of the ranks which really ran."""
+        unseen_steps = int(self.agent == "bare") if unseen_steps is None else unseen_steps
         assert set(self.each("steps")) == {self.truth["updates"] - unseen_steps}
         assert not any(self.each("errors")) and all(self.each("mfu"))
         assert {info["flops_source"] for info in self.each("info")} == {source}

@@ -55,6 +55,7 @@ class _PrivateName:
 
 def _start_with_first_optimizer(module: Any) -> None:
     original, tried = module.Optimizer.__init__, set()
+    started: list[Any] = []
 
     @functools.wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -70,6 +71,10 @@ def _start_with_first_optimizer(module: Any) -> None:
             except (ImportError, SyntaxError) as error:  # this Python lacks what the agent needs
                 with suppress(OSError):
                     os.write(2, f"mfu-exporter: not started in {sys.executable}: {error!r}\n".encode(errors="replace"))
+            else:
+                started.append(_agent_module("api"))
+        for api in started[:1]:
+            api.expect(self)
 
     module.Optimizer.__init__ = __init__
 

@@ -2,7 +2,7 @@
 
     python -m tests.frameworks.jobs.NAME FOLDER [CASE ...]
 
-On a CPU the ranks are real, on gloo. On the simulator there is only rank 0, on NCCL.
+On a CPU the ranks are real, on gloo. On the simulator or a real GPU there is only rank 0, on NCCL.
 """
 
 import json
@@ -49,7 +49,7 @@ def world():
 
 
 def join():
-    controls.join_job(world()) if SIMULATED else torch.distributed.init_process_group("gloo")
+    torch.distributed.init_process_group("gloo") if ON_CPU else controls.join_job(world())
 
 
 def simulated_figures(step):
@@ -75,12 +75,13 @@ def _train(function, agent, options):
     os.environ["MFU_EXPORTER_DISABLED"] = str(int(agent == "off"))
     if agent == "bare":
         exporter.start()
+        api.expect = lambda optimizer: None  # which `mfu-exporter run` alone calls
     truth = function(**options)
-    if SIMULATED:
+    if not ON_CPU:
         torch.cuda.synchronize()
     running = api.running()
     exporter.stop()
-    return {"truth": truth, "shown": running and vars(running.snapshot())}
+    return {"truth": truth, "agent": agent, "shown": running and vars(running.snapshot())}
 
 
 def _be_rank(name, index, port):
@@ -103,7 +104,7 @@ def main():
     for name in chosen or CASES:
         port, children = free_port(), []
         for index in range(CASES[name][1]):
-            if SIMULATED or not (child := os.fork()):  # CUDA does not survive a fork, so it runs one case
+            if not ON_CPU or not (child := os.fork()):  # CUDA does not survive a fork, so it runs one case
                 _be_rank(name, index, port)
             children.append(child)
         for child in children:
