@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import count
 from time import perf_counter, time
 from typing import Any
 
@@ -19,6 +20,7 @@ class Run:
     """One set of counters and gauges."""
 
     name: str | None  # None for the process's own
+    number: int
     totals: RunTotals
     last_step_ended_at: float | None = None  # on the monotonic clock
     last_step_timestamp: float | None = None
@@ -29,12 +31,13 @@ class RunStack:
 
     def __init__(self, accountant: Accountant, recorder: Recorder, errors: ErrorReporter) -> None:
         self._accountant, self._recorder, self._errors = accountant, recorder, errors
-        self.open = [Run(None, accountant.totals)]
+        self.open = [Run(None, 0, accountant.totals)]
+        self._numbers = count(1)
         self._last_step_seen: float | None = None
 
     def begin(self, name: str) -> Run:
         self._note_last_step()
-        run = Run(name, self._accountant.new_totals())
+        run = Run(name, next(self._numbers), self._accountant.new_totals())
         self._recorder.trainings.switch_run(run.totals, "starting")
         self.open = [*self.open, run]
         return run
@@ -76,7 +79,8 @@ class RunStack:
             numbers["unavailable"] = recorder.idle_reason
         elif numbers["unavailable"] == "warming_up" and self.state_of(run) == "idle":
             numbers["unavailable"] = "idle"
-        return numbers | {"last_step_timestamp": run.last_step_timestamp}
+        numbers |= {"last_step_timestamp": run.last_step_timestamp, "run_number": run.number}
+        return numbers | {"step_number": recorder.trainings.step_number()}
 
     def state_of(self, run: Run) -> str:
         return self._recorder.phases.state if run is self.open[-1] else "idle"

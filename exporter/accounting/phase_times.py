@@ -22,12 +22,14 @@ class Waits:
     # Of the total, the parts outside the phases that have their own share in "where the peak went".
     communication: float = 0.0
     bubble: float = 0.0
+    in_compute: float = 0.0  # of those two, the part inside forward or backward
 
     def add(self, other: "Waits", weight: float = 1) -> None:
         self.timed += weight * other.timed
         self.total += weight * other.total
         self.communication += weight * other.communication
         self.bubble += weight * other.bubble
+        self.in_compute += weight * other.in_compute
 
 
 @dataclass(slots=True)
@@ -119,6 +121,7 @@ class PhaseTimeSplitter:
         if self._phase not in LOSS_OF_PEAK_PHASES:
             self._waits.bubble += seconds * self._is_bubble
             self._waits.communication += seconds * (not self._is_bubble)
+            self._waits.in_compute += seconds * (self._phase in COMPUTE_PHASES)
 
     def _claim_gaps(self, phase: str) -> None:
         """Fetching an evaluation batch is evaluation, and so is the time between two of its forwards."""

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
-from ..core.phases import PHASES
+from ..core.phases import LOSS_OF_PEAK_PHASES, PHASES
 from ..core.records import ForwardCall, IntervalRecord, Mark, ParallelLayout, RunInfo, StepKind, StepRecord
 from ..core.snapshot import STEP_BUCKETS_SECONDS
 from ..flops.conventions import Convention
@@ -42,6 +42,8 @@ class RunTotals:
         self._has_waited = False
         self._usual_step_seconds = math.inf
         self._is_new_window = True
+        self._warm_up: dict[str, float] | None = None  # the tally before the first steady step
+        self._waits = Waits()  # since then
         self.steps_taken = 0  # incomplete ones too
 
     def pause(self) -> None:
@@ -108,6 +110,10 @@ class RunTotals:
             self._loss, auxiliary = loss_of(latest.losses), loss_of(latest.auxiliary_losses)
             self._cross_entropy = None if self._loss is None or auxiliary is None else self._loss - auxiliary
 
+        if self._warm_up is None and kind is StepKind.STEADY:
+            self._warm_up = self._tally()
+        if self._warm_up is not None:
+            self._waits.add(group.waits)
         seconds = sum(group.durations)
         charged_seconds = min(seconds, self._usual_step_seconds) if kind is StepKind.PROFILED else seconds
         for duration in group.durations:
@@ -144,6 +150,19 @@ class RunTotals:
             begins_window=begins_window,
         )
 
+    def _tally(self) -> dict[str, float]:
+        """The totals as a record has them. The waits that were timed stand for those of all steps since the warm-up."""
+        phases, waits = self._phase_seconds, self._waits
+        tally = {name: float(amount) for name, amount in self._totals.items() if name != "sync_wait_seconds"}
+        tally |= {"steps": sum(self._step_counts), "seconds": sum(phases.values())}
+        tally |= {phase: phases[phase] for phase in LOSS_OF_PEAK_PHASES}
+        tally["compute"] = phases["forward"] + phases["backward"]
+        if self._warm_up is not None and waits.timed and self._has_waited:
+            scale = (tally["seconds"] - self._warm_up["seconds"]) / waits.timed
+            tally |= {"communication": scale * waits.communication, "bubble": scale * waits.bubble}
+            tally |= {"waited": scale * waits.total, "compute": max(0.0, tally["compute"] - scale * waits.in_compute)}
+        return tally
+
     def numbers(self, idle_seconds: float = 0.0, steps_in_flight: int = 0) -> dict[str, Any]:
         """Fields of a Snapshot, `idle_seconds` after the host ended its last step. Infinity leaves no rates."""
         numbers: dict[str, Any] = {
@@ -152,6 +171,7 @@ class RunTotals:
             "steps": sum(self._step_counts),
             "step_counts": tuple(self._step_counts),
             "wall_seconds": sum(self._phase_seconds.values()),
+            "tallies": {"all": self._tally()} | ({} if self._warm_up is None else {"warm_up": self._warm_up}),
             # They appear with the FLOP counters, or a rate of them would cover a step that a rate of those misses.
             "phase_seconds": dict(self._phase_seconds) if any(self._step_counts) else {},
         }
@@ -184,6 +204,7 @@ class RunTotals:
         (sums, overdue), last, info = total, self._last, self._info
         seconds = sums.seconds + overdue
         rates: dict[str, Any] = {"step_seconds": sums.seconds / sums.steps}
+        rates["phase_shares"] = {phase: spent / sums.seconds for phase, spent in sums.phase_seconds.items()}
         if sums.compute_seconds:
             rates["goodput"] = sums.compute_seconds / seconds
         if self._has_waited:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..core.phases import COMPUTE_PHASES, INFERENCE_PHASES
+from ..core.phases import COMPUTE_PHASES, INFERENCE_PHASES, PHASES
 from .phase_times import StepGroup, Waits
 from .step_work import StepWork
 
@@ -32,6 +32,7 @@ class WindowBucket:
     tokens: float = 0.0
     samples: float = 0.0
     waits: Waits = field(default_factory=Waits)
+    phase_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
 
 
 _TIMES = ("seconds", "compute_seconds", "rollout_seconds", "update_seconds")
@@ -86,6 +87,8 @@ class Window:
         sums.tokens += work.tokens or 0
         sums.samples += work.samples or 0
         sums.waits.add(group.waits)
+        for phase, spent in phases.items():
+            sums.phase_seconds[phase] += spent
 
     def _bucket_for(self, end: float, begins_cycle: bool) -> WindowBucket:
         buckets = self._seconds
@@ -120,4 +123,6 @@ class Window:
             setattr(total, name, sum(share * getattr(sums, name) for sums, share in kept))
         for sums, share in kept:
             total.waits.add(sums.waits, share)
+        for phase in PHASES:
+            total.phase_seconds[phase] = sum(share * sums.phase_seconds[phase] for sums, share in kept)
         return (total, overdue) if total.seconds > 0 else None

@@ -36,6 +36,7 @@ class Slowdown(TypedDict):
     phase: str  # that grew most
     hotspots: dict[str, float]  # what each location gained, largest first. Those that only wait are left out
     waits_at: str | None  # where the wait for other ranks grew most
+    seconds: float  # of training, since it began
 
 
 class Stall(TypedDict):
@@ -57,6 +58,7 @@ class Evidence(TypedDict, total=False):
     slowdown: Slowdown
     stall: Stall
     profile: Profile
+    trace: str  # the path of its file
 
 
 def device_time_shares(evidence: Evidence) -> dict[str, float]:

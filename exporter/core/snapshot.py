@@ -83,6 +83,13 @@ class Snapshot:
     findings: Mapping[str, float] = _live(default_factory=dict)  # the share of time that each of the top causes loses
     evidence: Evidence = _live(default_factory=dict)  # noqa: RUF009
 
+    phase_shares: Mapping[str, float] = _live(default_factory=dict)  # of wall time, over the same steps as `mfu`
+    step_number: int = 0  # the trainer's own, or else the updates since this training began
+
+    # For the record, and their layout may change too. The tallies are of "all" steps, and of those of the "warm_up".
+    run_number: int = 0  # 0 for the process's own run, and from 1 for those of `exporter.run()`
+    tallies: Mapping[str, Mapping[str, float]] = _live(default_factory=dict)
+
     def _repr_html_(self) -> str:
         """What Jupyter shows."""
         rows = {

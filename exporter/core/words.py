@@ -12,6 +12,9 @@ PART_NAMES = {
     "reference": "reference forwards",
     "encode": "frozen encoders",
     "bubble": "pipeline bubble",
+    "compute": "forward and backward",
+    "warm_up": "warm-up",
+    "other": "other host time",
     "rest": "the rest",
     "matmul": "matmul below peak",
     "attention": "attention below peak",
@@ -36,9 +39,19 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 
 
+def duration(seconds: float) -> str:
+    """As in "4.2 s", "5 min 3 s" or "27 h 10 min"."""
+    if seconds < 59.5:
+        return f"{seconds:.{2 if seconds < 1 else 1 if seconds < 10 else 0}f} s"
+    if seconds < 3599.5:
+        return "{} min {} s".format(*divmod(round(seconds), 60)).removesuffix(" 0 s")
+    return "{:,} h {} min".format(*divmod(round(seconds / 60), 60)).removesuffix(" 0 min")
+
+
 def how_counted(info: Mapping[str, str]) -> str:
     """From the labels of `training_info`."""
-    return f"{info['convention']} convention, FLOPs: {info['flops_source'] or '-'}, peak: {info['peak_source'] or '-'}"
+    convention, flops, peak = (info.get(label) or "-" for label in ("convention", "flops_source", "peak_source"))
+    return f"{convention} convention, FLOPs: {flops}, peak: {peak}"
 
 
 def rank_list(numbers: list[int]) -> str:

@@ -30,7 +30,7 @@ def _by_rules(ranks: list[Snapshot]) -> list[Finding]:
     return findings
 
 
-def _explains(deeper: Finding, finding: Finding) -> bool:
+def explains(deeper: Finding, finding: Finding) -> bool:
     return set(finding.ranks or ()) <= set(deeper.ranks or ()) and deeper.lost_ratio > finding.lost_ratio / 2
 
 
@@ -38,7 +38,7 @@ def _with_slowdown(slowdown: Finding, findings: list[Finding]) -> list[Finding]:
     """The others stand for the time that steps took before, so one of the same cause adds to it."""
     others = []
     for finding in findings:
-        if finding.cause == "throttling" and slowdown.cause == "slow_device" and _explains(finding, slowdown):
+        if finding.cause == "throttling" and slowdown.cause == "slow_device" and explains(finding, slowdown):
             evidence = f"{slowdown.evidence} Heat or power has lowered its clock."
             slowdown = replace(slowdown, cause="throttling", evidence=evidence)
         elif finding.cause == slowdown.cause:
@@ -62,7 +62,7 @@ def findings_of(ranks: list[Snapshot]) -> list[Finding]:
         finding
         for finding in blame.waiting(ranks)
         if finding.lost_ratio >= LEAST_LOST
-        and not (finding.cause == "slow_rank" and any(_explains(deeper, finding) for deeper in of_some))
+        and not (finding.cause == "slow_rank" and any(explains(deeper, finding) for deeper in of_some))
     ]
     if slowdown := blame.slowdown(ranks):
         findings = _with_slowdown(slowdown, findings)

@@ -55,7 +55,8 @@ class PaceHistory:
         self.slow: list[Block] = []
         self.open = Block()
         self.is_steady = False  # it has been healthy for a while, and the latest block was too
-        self._slow_seconds = 0.0
+        self.slow_seconds = 0.0
+        self._noticed_after = 0.0  # this many of those
 
     def add(self, part: Block) -> bool:
         """Returns whether it completed a block."""
@@ -65,7 +66,7 @@ class PaceHistory:
         block, self.open = self.open, Block()
         if self.slow:
             self.slow = [*self.slow[1 - RECENT_BLOCKS :], block]
-            self._slow_seconds += block.seconds
+            self.slow_seconds += block.seconds
             self._look_for_recovery()
         else:
             self.healthy = [*self.healthy[1 - HEALTHY_BLOCKS :], block]
@@ -95,7 +96,8 @@ class PaceHistory:
             split += 1
         while split > max(2, len(blocks) - RECENT_BLOCKS) and _ratio(usual, [blocks[split - 1]]) > RECOVERED_RATIO:
             split -= 1
-        self.healthy, self.slow, self._slow_seconds = blocks[:split], blocks[split:], 0.0
+        self.healthy, self.slow = blocks[:split], blocks[split:]
+        self.slow_seconds = self._noticed_after = sum(map(_seconds, self.slow))
         self.is_steady = False
 
     def _look_for_recovery(self) -> None:
@@ -103,12 +105,12 @@ class PaceHistory:
         counts = (n for n in range(2, len(slow)) if sum(map(_seconds, slow[-n:])) >= LEAST_SLOW_SECONDS)
         if slowness(typical(self.healthy), latest := slow[-next(counts, len(slow)) :]) < RECOVERED_RATIO:
             self.healthy, self.slow = self.healthy + latest, []
-        elif self._slow_seconds > NEW_NORMAL_SECONDS:
+        elif self.slow_seconds > NEW_NORMAL_SECONDS:
             self.healthy, self.slow = slow, []
 
     @property
     def is_newly_slow(self) -> bool:
-        return self._slow_seconds < LEAST_SLOW_SECONDS  # since it was noticed
+        return self.slow_seconds - self._noticed_after < LEAST_SLOW_SECONDS
 
     @property
     def longest_step(self) -> float:

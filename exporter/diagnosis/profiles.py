@@ -18,6 +18,7 @@ class Profiles:
 
     def __init__(self, profiler: StepProfiler, is_off: bool, rank: Callable[[], int]) -> None:
         self.latest: Profile | None = None
+        self.trace = ""  # the path of its file
         self._profiler, self._is_off, self._rank = profiler, is_off, rank
         self._order: ProfileOrder | None = None
         self._reading: TraceReading | None = None
@@ -55,7 +56,7 @@ class Profiles:
         if "problem" in outcome:
             log_warning(f"no profile of rank {self._rank()}, since {outcome['problem']}")
         else:
-            self.latest = outcome["profile"]
+            self.latest, self.trace = outcome["profile"], outcome["trace"]
             say(f"the profile of rank {self._rank()} is in {outcome['trace']}")
         return outcome
 

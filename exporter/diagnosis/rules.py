@@ -42,6 +42,7 @@ class Rule:
     measure: Measure
     evidence: str  # with {} for the measure
     most: Measure | None = None  # that could be gained, where the measure is no upper bound
+    is_momentary: bool = False  # it leaves no mark on a run's totals
 
 
 def _time(*names: str) -> Measure:
@@ -127,8 +128,9 @@ def _recompilation(rank: Snapshot) -> float | None:
 RULES = (
     Rule("starved_loader", _time("data"), "Training waits for its data loader {} of the time."),
     Rule("starved_loader", _sign("loader"), "The device idles for {} of the profile while a batch is fetched."),
-    Rule("recompilation", _recompilation, "torch.compile is still compiling, {} of the time."),
-    Rule("throttling", _throttling, "Heat or power has lowered the GPU's clock, which costs up to {} of the time."),
+    Rule("recompilation", _recompilation, "torch.compile is still compiling, {} of the time.", is_momentary=True),
+    Rule("throttling", _throttling, "Heat or power has lowered the GPU's clock, which costs up to {} of the time.",
+         is_momentary=True),
     Rule("pipeline_bubble", lambda rank: rank.wait_shares.get("bubble"),
          "The stage waits for its neighbours {} of the time."),
     Rule("padding", lambda rank: _of_model_time(rank, rank.padding_share),

@@ -47,7 +47,7 @@ class Comparison:
         self._device_lags_more = False
         self._first = slow[0]
 
-    def verdict(self, slow: Sequence[Block]) -> Slowdown:
+    def verdict(self, slow: Sequence[Block], seconds: float) -> Slowdown:
         blocks = typical(slow[1:] if len(slow) > 3 else slow)  # the first may be partly healthy
         after, lost = total(blocks), max(0.0, 1 - 1 / slowness(self._healthy, blocks))
         if slow[0] is self._first:  # later on, the two clocks have drifted too far apart to tell
@@ -59,8 +59,8 @@ class Comparison:
             if doing != AWAITING_RANKS and not self._is_usual_sync((location, doing)):
                 hotspots[location] = min(lost, hotspots.get(location, 0) + gain)
         phases = {
-            phase: seconds / after.seconds - (1 - lost) * self._before.phase_seconds[phase] / self._before.seconds
-            for phase, seconds in after.phase_seconds.items()
+            phase: spent / after.seconds - (1 - lost) * self._before.phase_seconds[phase] / self._before.seconds
+            for phase, spent in after.phase_seconds.items()
             if phase not in PAUSE_PHASES
         }
         return Slowdown(
@@ -69,6 +69,7 @@ class Comparison:
             phase=max(phases, key=phases.__getitem__),
             hotspots=dict(sorted(hotspots.items(), key=lambda item: -item[1])[:MAX_HOTSPOTS]),
             waits_at=next((location for location, doing in gains if doing == AWAITING_RANKS), None),
+            seconds=seconds,
         )
 
     def _gains(self, after: Block, lost: float) -> dict[Line, float]:

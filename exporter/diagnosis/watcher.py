@@ -174,7 +174,7 @@ class Watcher:
                 self._drop_profiled_at = perf_counter()
                 period = 2 ** max(0, math.floor(math.log2(DROP_MEETING_SECONDS / slow[-1].step_seconds)))
                 self._ask_for_profile((self._recorder.boundary.steps_ended // period + 1) * period)
-        found = self._comparison.verdict(slow)
+        found = self._comparison.verdict(slow, self._pace.slow_seconds)
         # That no line stands out means little until there are enough samples.
         lacks_line = self._settings.locations and found["activity"] == RUNNING and not found["hotspots"]
         if not (lacks_line and self._pace.is_newly_slow):
@@ -217,5 +217,5 @@ class Watcher:
         if stall is not None:
             evidence["stall"] = stall
         if self.profiles.latest is not None:
-            evidence["profile"] = self.profiles.latest
+            evidence["profile"], evidence["trace"] = self.profiles.latest, self.profiles.trace
         self.evidence = evidence

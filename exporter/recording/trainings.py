@@ -34,6 +34,7 @@ class TrainingRecorder:
         self._paused_after = -1  # this many steps
         self._trainer: Callable[[], Any] = lambda: None  # or the part of it that counts its steps
         self._step_attribute = ""
+        self._step_offset = 0  # of its step number from the steps that have ended, for when it is gone
 
     @dynamo_skip_recursive
     def begin(self, trainer: object = None) -> None:
@@ -50,6 +51,7 @@ class TrainingRecorder:
 
     def on_new_model(self) -> None:
         """It was found at its first update, so the step that holds the time before it is incomplete."""
+        self._step_offset = -self._boundary.steps_ended
         self._phases.mark_change(self._accountant.change(new_window=True))
 
     @dynamo_skip_recursive
@@ -64,6 +66,8 @@ class TrainingRecorder:
         if self._step.calls or self._step.ran_backward:
             self._step.mark_incomplete()  # since its time so far is dropped
         self._paused_after = self._boundary.steps_ended
+        if new_window:
+            self._trainer, self._step_offset = lambda: None, -self._boundary.steps_ended
         self._phases.pause(state)
         self._phases.mark_change(self._accountant.change(totals, pause=True, new_window=new_window))
 
@@ -78,7 +82,11 @@ class TrainingRecorder:
     def note_trainer(self, role: GivesStep, args: Args, kwargs: Kwargs) -> None:
         with self._errors.guard("capture"):
             self._trainer, self._step_attribute = weakref.ref(role.find(args, kwargs)), role.attribute
+            self.step_number()
 
     def step_number(self) -> int:
-        """The trainer's own, or else that of the steps which the agent has seen end. Any thread may ask."""
-        return int(getattr(self._trainer(), self._step_attribute, self._boundary.steps_ended))
+        """The trainer's own, or else the steps that this training has been seen to end. Any thread may ask."""
+        ended, number = self._boundary.steps_ended, getattr(self._trainer(), self._step_attribute, None)
+        if isinstance(number, int):
+            self._step_offset = number - ended
+        return ended + self._step_offset

@@ -42,7 +42,7 @@ class Run:
         return self
 
     def verdict(self):
-        return Comparison(self.pace.healthy, self.pace.slow).verdict(self.pace.slow)
+        return Comparison(self.pace.healthy, self.pace.slow).verdict(self.pace.slow, self.pace.slow_seconds)
 
 
 @settings(max_examples=40)

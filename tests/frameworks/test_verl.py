@@ -13,10 +13,13 @@ def test_the_ranks_add_up_and_each_part_of_a_cycle_is_named(job, case):
 
 def test_the_gauges_cover_whole_cycles_and_the_updates_alone(job):
     (shown, _) = job.on_gloo("data").shown
-    between = shown["phase_seconds"]["generate"] + shown["phase_seconds"]["reference"]
-    # Its last two cycles have both rollouts, and six of the eight updates.
-    cycles = between + (shown["wall_seconds"] - between) * 6 / 8
-    assert shown["mfu"] == pytest.approx(shown["model_flops"] * 6 / 8 / cycles / 1e12, rel=0.15)
+    steady = {
+        name: amount - shown["tallies"]["warm_up"].get(name, 0) for name, amount in shown["tallies"]["all"].items()
+    }
+    between = steady["generate"] + steady["reference"]
+    # After the warm-up, its last two cycles have both rollouts, and six of the eight updates.
+    cycles = between + (steady["seconds"] - between) * 6 / 8
+    assert shown["mfu"] == pytest.approx(steady["model_flops"] * 6 / 8 / cycles / 1e12, rel=0.15)
     assert shown["update_mfu"] > 1.5 * shown["mfu"]
 
 
