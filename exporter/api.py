@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +51,9 @@ def start(
     pad_token_id: int | None = None,
     locations: bool | None = None,
     profile: str | None = None,
+    record: str | os.PathLike[str] | None = None,
+    log_to: str | Sequence[str] | None = None,
+    summary: bool | None = None,
     otlp: bool | None = None,
     meter_provider: Any = None,
     linger_seconds: float | None = None,

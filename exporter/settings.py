@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 from .devices.peaks import checked_dtype
@@ -18,6 +19,7 @@ DEFAULT_PORT = 21400
 MAX_RUN_LENGTH = 256
 PARALLEL_KINDS = ("tensor", "pipeline", "context", "expert")
 PROFILE_MODES = ("off", "request", "drop")
+LOGGERS = ("wandb", "tensorboard", "mlflow", "stdout", "auto")
 DEFAULT_PROFILE_STEPS, MAX_PROFILE_STEPS = 3, 100
 
 
@@ -38,6 +40,9 @@ class Settings:
     pad_token_id: int | None = None
     locations: bool = True
     profile: str = "request"
+    record: Path | None = None
+    log_to: tuple[str, ...] = ()
+    summary: bool = True
     otlp: bool | None = None  # None: as the OTEL_* variables say
     linger_seconds: float = field(default_factory=lambda: 20.0 if in_pod() else 0.0)
     disabled: bool = False
@@ -81,6 +86,23 @@ def _profile_mode(name: str, value: Any) -> str:
     return str(value)
 
 
+def _folder(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be the path of a folder, not {value!r}")
+    if not (path := os.fsdecode(value)) or "\0" in path:
+        raise ValueError(f"{name} must be the path of a folder, not {value!r}")
+    return Path(os.path.abspath(os.path.expanduser(path)))  # now, since a trainer may change the current folder
+
+
+def _loggers(name: str, value: Any) -> tuple[str, ...]:
+    names = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(names, list | tuple | set) or not all(isinstance(each, str) for each in names):
+        raise TypeError(f"{name} must be a name such as 'wandb', or a list of them, not {value!r}")
+    if unknown := [each for each in names if each.lower() not in LOGGERS]:
+        raise ValueError(f"{name} takes {', '.join(LOGGERS)}, not {unknown[0]!r}")
+    return tuple(sorted({each.lower() for each in names}))
+
+
 def _parallelism(name: str, value: Any) -> dict[str, int]:
     if not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a dict such as {{'tensor': 8}}, not {value!r}")
@@ -117,6 +139,9 @@ OPTIONS: dict[str, tuple[Callable[[str], Any], Callable[[str, Any], Any]]] = {
     "pad_token_id": (int, _in_range(Integral, 0, 2**63, "a token's id, a whole number of at least 0")),
     "locations": (_parse_switch, _switch),
     "profile": (str.lower, _profile_mode),
+    "record": (str, _folder),
+    "log_to": (str, _loggers),
+    "summary": (_parse_switch, _switch),
     "otlp": (_parse_switch, _switch),
     "linger_seconds": (float, _in_range(Real, 0, 3601, "from 0 to 3600 seconds")),
     "disabled": (_parse_switch, _switch),

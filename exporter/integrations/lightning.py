@@ -5,7 +5,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from .. import api
-from .logged import check_options, logged_values
+from ..core.logged import logged_values
+from .options import check_options
 
 # Lightning is published under two names, and a Trainer accepts only the callbacks of its own.
 if (
@@ -21,7 +22,7 @@ __all__ = ["MFUCallback"]
 
 
 class MFUCallback(Callback):
-    """Starts the agent, with the options of `exporter.start()`, and logs `mfu` and `tflops_per_sec_per_gpu`.
+    """Starts the agent, with the options of `exporter.start()`, and logs MFU and its kin.
 
     It logs as often as the trainer does, and once more when training ends.
     """
@@ -51,7 +52,7 @@ class MFUCallback(Callback):
                 _log(trainer, logged_values(snapshot))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        """Logs the average over the second half of the steps, as `mfu-exporter report` works it out."""
+        """Logs MFU and TFLOP/s as averages over the second half of the steps, as `mfu-exporter report` does."""
         agent = api.running()
         if agent is None or not self._history or (last := agent.snapshot()).model_flops is None:
             return
@@ -59,7 +60,7 @@ class MFUCallback(Callback):
         _, flops, seconds = min(self._history, key=lambda point: abs(point[0] - middle))
         if last.wall_seconds > seconds:
             rate = (last.model_flops - flops) / (last.wall_seconds - seconds)
-            values = {"tflops_per_sec_per_gpu": rate / (last.devices or 1) / 1e12}
+            values = logged_values(last) | {"tflops_per_sec_per_gpu": rate / (last.devices or 1) / 1e12}
             _log(trainer, values | ({"mfu": rate / last.peak_flops_per_second} if last.peak_flops_per_second else {}))
 
 

@@ -6,13 +6,14 @@ from typing import Any
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from .. import api
-from .logged import check_options, logged_values
+from ..core.logged import logged_values
+from .options import check_options
 
 __all__ = ["MFUCallback"]
 
 
 class MFUCallback(TrainerCallback):
-    """Starts the agent, with the options of `exporter.start()`, and adds `mfu` and `tflops_per_sec_per_gpu` to logs."""
+    """Starts the agent, with the options of `exporter.start()`, and adds MFU and its kin to the trainer's logs."""
 
     def __init__(self, **options: Any) -> None:
         check_options(options)

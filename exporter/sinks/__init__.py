@@ -1,5 +1,5 @@
-"""Where the numbers go. Every file or folder here but `interface` is found by name, and has a function
-`create(source) -> Sink | None`, which gives None where the sink is not wanted.
+"""Where the numbers go. A sink is a file or folder here with a function `create(source) -> Sink | None`, which gives
+None where it is not wanted.
 """
 
 import pkgutil
@@ -12,5 +12,6 @@ from .interface import Sink, Source
 def wanted_sinks(source: Source) -> Iterator[Sink]:
     for found in pkgutil.iter_modules(__path__):
         with source.errors.guard(found.name):
-            if found.name != "interface" and (sink := import_module(f"{__name__}.{found.name}").create(source)):
+            create = getattr(import_module(f"{__name__}.{found.name}"), "create", None)
+            if create is not None and (sink := create(source)):
                 yield sink

@@ -1,10 +1,12 @@
 """What a sink is given, and what it must do."""
 
+import queue
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,8 +75,9 @@ class PushSink(Sink):
     def __init__(self, source: Source, period_seconds: float) -> None:
         self.source, self._period_seconds = source, period_seconds
         self._intervals: deque[IntervalRecord] = deque(maxlen=MAX_QUEUED_INTERVALS)
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name=f"mfu-exporter-{self.component}", daemon=True)
+        self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()  # None is to stop
+        self._pushed: threading.Event | None = None  # that of the latest `push_now`
+        self.thread = threading.Thread(target=self._run, name=f"mfu-exporter-{self.component}", daemon=True)
 
     @abstractmethod
     def push(self, snapshot: Snapshot, intervals: list[IntervalRecord], is_last: bool) -> None:
@@ -85,21 +88,41 @@ class PushSink(Sink):
 
     def start(self) -> None:
         self.source.subscribe(self._intervals.append)
-        self._thread.start()
+        self.thread.start()
 
     def stop(self, may_linger: bool) -> None:
-        self._stopping.set()
-        self._thread.join(LAST_PUSH_SECONDS)
+        self._requests.put(None)
+        self.thread.join(LAST_PUSH_SECONDS)
         self.close()
-        self._thread.join(LAST_PUSH_SECONDS / 6)
+        self.thread.join(LAST_PUSH_SECONDS / 6)
+
+    @property
+    def is_pushing(self) -> bool:
+        """After `stop`, whether the last push was given up on."""
+        return self.thread.is_alive()
 
     def abandon(self) -> None:
         """Its thread is not in the child, so nothing is pushed from there."""
 
+    def push_now(self) -> None:
+        """Waits briefly for it, unless the thread is stuck in the one before."""
+        if self.thread.is_alive() and not self.is_urged:
+            self._pushed = pushed = threading.Event()
+            self._requests.put(pushed)
+            pushed.wait(LAST_PUSH_SECONDS)
+
+    @property
+    def is_urged(self) -> bool:
+        return self._pushed is not None and not self._pushed.is_set()
+
     def _run(self) -> None:
         is_last = False
         while not is_last:
-            is_last = self._stopping.wait(self._period_seconds)
+            request = None
+            with suppress(queue.Empty):
+                is_last = (request := self._requests.get(timeout=self._period_seconds)) is None
             with self.source.errors.guard(self.component):
                 snapshot = self.source.snapshot()
                 self.push(snapshot, [self._intervals.popleft() for _ in range(len(self._intervals))], is_last)
+            if request is not None:
+                request.set()
