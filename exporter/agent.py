@@ -14,6 +14,7 @@ from .diagnosis.findings import own_shares
 from .diagnosis.watcher import Watcher
 from .flops.conventions import CONVENTIONS
 from .handle import Agent
+from .history.closing import ClosingSummary
 from .recording.gc_timer import GcTimer
 from .recording.hooks import Hooks
 from .recording.recorder import Recorder
@@ -41,6 +42,7 @@ class LiveAgent(Agent):
     def __init__(self, settings: Settings, errors: ErrorReporter) -> None:
         super().__init__(identify(settings.run))
         self.settings, self.errors = settings, errors
+        self._closing = ClosingSummary(settings)
         self._accountant = Accountant(CONVENTIONS[settings.convention], errors)
         self._sensors = Sensors(errors)
         self._gc_timer = GcTimer()
@@ -81,12 +83,12 @@ class LiveAgent(Agent):
         for model in models:
             self._recorder.track(model)
 
+    def expect(self, optimizer: Any) -> None:
+        self._recorder.on_new_optimizer(optimizer)
+
     @property
     def models(self) -> list[Any]:
         return self._recorder.models.roots()
-
-    def expect(self, optimizer: Any) -> None:
-        self._recorder.on_new_optimizer(optimizer)
 
     @property
     def has_trained(self) -> bool:
@@ -94,6 +96,7 @@ class LiveAgent(Agent):
 
     def _identify(self) -> Identity:
         self._identity = identify(self.settings.run, self._identity)
+        self._closing.note(self._identity)
         return self._identity
 
     @property
@@ -160,6 +163,8 @@ class LiveAgent(Agent):
                 read = self.runs.end(run, last)
                 for sink in self._sinks:
                     sink.on_run_end(read)
+                with self.errors.guard("summary"):
+                    self._closing.end_named_run(last)
                 return read
         return lambda: self._final or last
 
@@ -171,9 +176,13 @@ class LiveAgent(Agent):
             with self.errors.guard("capture"):
                 self._remove_hooks()
                 self._recorder.close()
+            while_watched = self._watcher.evidence.copy()
             with self.errors.guard("diagnosis"):
                 self._watcher.stop()
             self._final = _ended(self.snapshot(), failure)
+            with self.errors.guard("summary"):
+                while_watched.pop("stall", None)  # which is how a script looks that goes on after training
+                self._closing.end(replace(self._final, evidence=while_watched | self._watcher.evidence))
 
     def _stop_sink(self, sink: Sink, may_linger: bool) -> None:
         with self.errors.guard(sink.component):
@@ -190,5 +199,6 @@ class LiveAgent(Agent):
         self._remove_hooks()
         self._recorder.profiler.abandon()
         self._watcher.abandon()
+        self._closing.abandon()
         for sink in sinks:
             sink.abandon()

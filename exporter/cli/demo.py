@@ -57,7 +57,7 @@ def demo(
     from .explanation import headline
     from .view import render
 
-    agent = api.start(port=port, address="127.0.0.1", disabled=False)
+    agent = api.start(port=port, address="127.0.0.1", summary=False, disabled=False)
     url, history, screen = f"http://127.0.0.1:{agent.port}/metrics", ScrapeWindow(), console(stderr=as_json)
     refreshed_at = time.monotonic()
     with Live(console=screen, auto_refresh=False, redirect_stdout=False) as live:

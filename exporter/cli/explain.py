@@ -51,7 +51,7 @@ def _traced_ranks(paths: list[Path]) -> list[Snapshot]:
     for path in paths:
         files = sorted({*path.glob("*.json"), *path.glob("*.json.gz")}) if path.is_dir() else [path]
         if not files:
-            raise ValueError(f"{path} holds no traces, whose names end in .json or .json.gz")
+            raise ValueError(f"{path} holds no record, and no traces, whose names end in .json or .json.gz")
         for file in files:
             try:
                 profile = analyse(file)
@@ -60,6 +60,20 @@ def _traced_ranks(paths: list[Path]) -> list[Snapshot]:
             number = UNKNOWN_RANK if profile["rank"] is None else profile["rank"]
             ranks.append(Snapshot("", number, 1, "training", evidence=Evidence(profile=profile)))
     return ranks
+
+
+def _recorded(path: Path) -> dict[str, Any]:
+    from ..history.causes import as_snapshot
+    from ..history.launches import by_rank, launches_of
+    from .summary import read, summary_of
+
+    record = read(path)
+    summary, ranks = summary_of(record), by_rank(launches_of(record.histories)).values()
+    folder = record.path if record.path.is_dir() else record.path.parent
+    names = [each.profiled.trace for own in ranks for each in own[-1:] if each.profiled and each.profiled.trace]
+    traces = [str(folder / name) for name in names if os.path.isfile(folder / name)]
+    kernels = _kernels(list(map(as_snapshot, ranks)))
+    return {"findings": summary["findings"], **kernels, "traces": traces, "notes": summary["notes"], "problems": []}
 
 
 def _profiled(ranks: list[Snapshot]) -> tuple[list[Snapshot], list[str], list[str]]:
@@ -116,10 +130,28 @@ def _blind_spots(ranks: list[Snapshot], is_live: bool) -> list[str]:
     return notes
 
 
+def _explained(paths: list[Path], addresses: list[str], profile: bool) -> dict[str, Any]:
+    if paths:
+        from ..history.reading import is_record
+
+        if records := list(filter(is_record, paths)):
+            if paths[1:]:
+                raise ValueError(f"{records[0]} is a record, which goes with no other source")
+            return _recorded(paths[0])
+    ranks, problems = (_traced_ranks(paths), []) if paths else _live_ranks(addresses)
+    traces: list[str] = []
+    if profile:
+        ranks, traces, declined = _profiled(ranks)
+        problems += declined
+    findings = [finding.as_json() for finding in findings_of(ranks)]
+    notes = _blind_spots(ranks, is_live=not paths)
+    return {"findings": findings, **_kernels(ranks), "traces": traces, "notes": notes, "problems": problems}
+
+
 def explain(
     sources: Annotated[
         list[str] | None,
-        typer.Argument(help="A URL, host:port or port for each node of a job; or traces, or a folder of them."),
+        typer.Argument(help="A URL, host:port or port for each node of a job; a record; or traces or their folder."),
     ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="First have the job on this host take a profile.")] = False,
     as_json: Json = False,
@@ -131,15 +163,8 @@ def explain(
     addresses = [each for each in sources or () if each.isdecimal() or (":" in each and not os.path.exists(each))]
     paths = [Path(each) for each in sources or () if each not in addresses]
     if paths and (addresses or profile):
-        raise ValueError(f"{paths[0]} is taken for a trace, which goes with neither addresses nor --profile")
-    ranks, problems = (_traced_ranks(paths), []) if paths else _live_ranks(addresses)
-    traces: list[str] = []
-    if profile:
-        ranks, traces, declined = _profiled(ranks)
-        problems += declined
-    findings = [finding.as_json() for finding in findings_of(ranks)]
-    notes = _blind_spots(ranks, is_live=not paths)
-    result = {"findings": findings, **_kernels(ranks), "traces": traces, "notes": notes, "problems": problems}
+        raise ValueError(f"{paths[0]} is taken for a trace or a record, which go with neither addresses nor --profile")
+    result = _explained(paths, addresses, profile)
     if as_json:
         print_json(result)
     else:

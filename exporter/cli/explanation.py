@@ -51,10 +51,14 @@ def _profile(result: dict[str, Any]) -> list[RenderableType]:
     return [*parts, Text(), table(rows, "top kernels", "kind", "ms", "calls", "FLOP/s", figures_from=2)]
 
 
-def render(result: dict[str, Any], width: int) -> Group:
+def findings_and_notes(result: dict[str, Any], width: int) -> list[RenderableType]:
     parts = [part for finding in result["findings"] for part in _finding(finding, min(width, MAX_WIDTH))]
     parts = [Text("lost  cause", "bold"), *parts] if parts else [Text("No known cause loses 5% of the time or more.\n")]
-    parts += [Text(clean(note) + "\n", "yellow") for note in result["notes"]]
+    return parts + [Text(clean(note) + "\n", "yellow") for note in result["notes"]]
+
+
+def render(result: dict[str, Any], width: int) -> Group:
+    parts = findings_and_notes(result, width)
     if result["device_seconds"]:
         parts += _profile(result)
     else:

@@ -11,7 +11,19 @@ import typer
 from ..core.words import clean
 from ..version import __version__
 
-COMMANDS = ("demo", "run", "top", "explain", "flops", "perplexity", "report", "doctor", "calibrate")
+COMMANDS = (
+    "demo",
+    "run",
+    "top",
+    "explain",
+    "summary",
+    "compare",
+    "flops",
+    "perplexity",
+    "report",
+    "doctor",
+    "calibrate",
+)
 
 
 def overview(

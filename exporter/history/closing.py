@@ -1,0 +1,104 @@
+"""The few lines that rank 0 prints when a run ends."""
+
+import json
+import os
+import select
+import shlex
+import socket
+import time
+from contextlib import suppress
+
+from ..core.snapshot import Snapshot
+from ..core.words import clean, percent, rank_list
+from ..runtime import local_socket
+from ..runtime.identity import Identity
+from ..runtime.stderr import say
+from ..settings import Settings
+from . import sentences
+from .rank_history import RankHistory
+from .summary import summarise
+
+PEERS_SECONDS = 1.0  # that rank 0 waits for the other ranks of its host to end
+LEAST_PART = 0.01
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+
+
+def _scope(numbers: list[int], world_size: int) -> str:
+    if len(numbers) >= world_size:
+        return "the whole job" + f", on {world_size} ranks," * (world_size > 1) + " in this launch"
+    return f"only {rank_list(numbers)} of {world_size}, on this host, in this launch"
+
+
+def closing_lines(ranks: list[Snapshot], settings: Settings) -> list[str]:
+    summary = summarise(list(map(RankHistory.of_snapshot, ranks)))
+    heading, parts = sentences.parts(summary)
+    scope = _scope(sorted(rank.rank for rank in ranks), ranks[0].world_size)
+    lines = [
+        f"{sentences.title(summary)} {sentences.fate(summary)}. These figures cover {scope}.",
+        f"  {sentences.verdict(summary)} ({sentences.method(summary)})",
+        f"  {sentences.totals(summary)}",
+        f"  {heading}: " + ", ".join(f"{part} {percent(share)}" for part, share in parts if share >= LEAST_PART),
+        f"  top finding: {sentences.top_finding(summary)}",
+    ]
+    if settings.record is not None and not ranks[0].run_number:
+        lines.append(f"  for all ranks and restarts: mfu-exporter summary {shlex.quote(str(settings.record))}")
+    return list(map(clean, lines))
+
+
+class ClosingSummary:
+    """No collective may gather the ranks, so those of rank 0's host leave it their last snapshots in a socket."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._address: str | None = None
+        self._listener: socket.socket | None = None
+        self._is_over = not settings.summary
+
+    def note(self, identity: Identity) -> None:
+        """Ranks can be assigned at any time, and any thread may find that out."""
+        if self._address is None and identity.job and identity.world_size > 1 and local_socket.SUPPORTED:
+            self._address = local_socket.address_of(f"summary\0{identity.job}", self._settings.port)
+            if identity.rank == 0 and not self._is_over and (listener := local_socket.lead(self._address)):
+                self._listener = listener
+
+    def end_named_run(self, last: Snapshot) -> None:
+        """Training goes on, so it waits for no other rank."""
+        if self._settings.summary and last.rank == 0 and last.steps:
+            say("\n".join(closing_lines([last], self._settings)))
+
+    def end(self, last: Snapshot) -> None:
+        try:
+            if self._is_over or not last.steps:
+                return
+            if last.rank == 0:
+                say("\n".join(closing_lines([last, *self._peers(last)], self._settings)))
+            elif self._address is not None and (channel := local_socket.follow(self._address)) is not None:
+                with channel:
+                    local_socket.send(vars(last), channel)
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        self._is_over = True
+        if self._listener is not None:
+            self._listener.close()
+
+    def _peers(self, own: Snapshot) -> list[Snapshot]:
+        sizes = (os.environ.get(name, "") for name in _LOCAL_SIZES)
+        expected = min(own.world_size, next((int(size) for size in sizes if size.isdecimal()), own.world_size)) - 1
+        peers: dict[int, Snapshot] = {}
+        deadline = time.monotonic() + PEERS_SECONDS
+        while self._listener is not None and len(peers) < expected and _is_ready(self._listener, deadline):
+            with suppress(OSError), self._listener.accept()[0] as channel:
+                channel.setblocking(False)
+                is_heard = local_socket.is_own(channel) and _is_ready(channel, deadline)
+                if is_heard and (message := local_socket.receive(channel)[0]):
+                    peer = Snapshot(**json.loads(message))
+                    peers |= {peer.rank: peer} if (peer.run, peer.world_size) == (own.run, own.world_size) else {}
+        return list(peers.values())
+
+
+def _is_ready(channel: socket.socket, deadline: float) -> bool:
+    poller = select.poll()
+    poller.register(channel, select.POLLIN)
+    return bool(poller.poll(1000 * max(0.0, deadline - time.monotonic())))

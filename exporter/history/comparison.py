@@ -1,0 +1,72 @@
+"""What changed between two runs, which part accounts for it, and whether it is more than noise."""
+
+import math
+from typing import Any
+
+from .summary import Summary
+
+NOISE_ERRORS = 3.0  # standard errors
+NOT_COMPARABLE = {
+    "convention": "The conventions differ ({} and {}), so the same work is counted as different FLOPs.",
+    "device": "The devices differ ({} and {}), so the two MFUs are shares of different peaks.",
+    "peak_dtype": "The peaks are of different precisions ({} and {}).",
+}
+_FIGURES = ("run", "state", "mfu", "steady_mfu", "steps", "tokens", "training_seconds", "restarts", "ranks")
+
+
+def _figures(summary: Summary) -> dict[str, Any]:
+    seconds, tokens = summary["training_seconds"], summary["tokens"]
+    rates = {"step_seconds": seconds / summary["steps"], "tokens_per_second": tokens and tokens / seconds}
+    return {name: summary[name] for name in _FIGURES} | rates
+
+
+def _parts(before: Summary, after: Summary) -> dict[str, float]:
+    """The MFU that each part gained, largest first. They sum to the whole difference.
+
+    A part's share of the time, over the MFU, is the time that it takes for each second of useful work at the peak.
+    """
+    then, now = before["time_shares"], after["time_shares"]
+    gains = {part: then.get(part, 0) * after["mfu"] - now.get(part, 0) * before["mfu"] for part in then | now}
+    sign = 1 if after["mfu"] >= before["mfu"] else -1
+    return dict(sorted(gains.items(), key=lambda each: -sign * each[1]))
+
+
+def _set_up(summary: Summary) -> dict[str, Any]:
+    options = {
+        name: value
+        for name, value in summary["options"].items()
+        if name not in ("run", "port", "address", "log_to", "summary")
+    }
+    return {**summary["info"], "ranks": summary["ranks"], **summary["versions"], **options}
+
+
+def _warnings(before: Summary, after: Summary) -> list[str]:
+    pairs = {label: (before["info"].get(label), after["info"].get(label)) for label in NOT_COMPARABLE}
+    warnings = [NOT_COMPARABLE[label].format(*pair) for label, pair in pairs.items() if pair[0] != pair[1]]
+    peaks = before["peak_flops_per_second"], after["peak_flops_per_second"]
+    if all(peaks) and not math.isclose(*peaks, rel_tol=0.001) and pairs["device"][0] == pairs["device"][1]:
+        warnings.append(f"The peaks differ by a factor of {peaks[1] / peaks[0]:.3f}, which MFU follows.")
+    for name, summary in (("first", before), ("second", after)):
+        warnings += [f"The {name} run's FLOPs are an estimate."] * (summary["info"].get("flops_source") == "estimate")
+        warnings += [f"In the {name} run: {note}" for note in summary["notes"]]
+    return warnings
+
+
+def compare(before: Summary, after: Summary) -> dict[str, Any]:
+    """Both have an MFU above 0. Noise is known only of steady steps, so those are what it is set against."""
+    errors = before["mfu_relative_error"], after["mfu_relative_error"]
+    steady = after["steady_mfu"] / before["steady_mfu"] if before["steady_mfu"] and after["steady_mfu"] else None
+    noise = None if None in errors or steady is None else NOISE_ERRORS * math.hypot(errors[0], steady * errors[1])
+    parts, then, now = _parts(before, after), _set_up(before), _set_up(after)
+    return {
+        "before": _figures(before),
+        "after": _figures(after),
+        "ratio": after["mfu"] / before["mfu"],
+        "steady_ratio": steady,
+        "noise": noise,
+        "exceeds_noise": None if noise is None or steady is None else abs(steady - 1) > noise,
+        "parts": parts,
+        "largest_part": next(iter(parts)) if after["mfu"] != before["mfu"] else None,
+        "changes": {name: [then.get(name), now.get(name)] for name in then | now if then.get(name) != now.get(name)},
+        "warnings": _warnings(before, after),
+    }

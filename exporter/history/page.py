@@ -1,0 +1,44 @@
+"""A summary as one page, which holds no script and loads nothing."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ..core import words
+from . import chart, sentences
+from .summary import Summary
+
+MAX_RANK_ROWS, MAX_LAUNCH_ROWS = 32, 12
+
+
+def _ranks(summary: Summary) -> list[dict[str, Any]]:
+    """Of many, those that wait least for the others, since the slow ones are among them."""
+    ranks = sorted(summary["by_rank"], key=lambda rank: rank["wait_share"] or 0)[:MAX_RANK_ROWS]
+    return sorted(ranks, key=lambda rank: rank["rank"])
+
+
+def _printable(value: object) -> object:
+    return words.clean(value) if type(value) is str else value
+
+
+def page_of(summary: Summary) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"percent": words.percent, "scaled": words.scaled, "duration": words.duration}
+    environment.filters["date"] = lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
+    return environment.get_template("page.html").render(
+        job=summary,
+        say=sentences,
+        ranks=_ranks(summary),
+        launches=summary["launches"][-MAX_LAUNCH_ROWS:],
+        colours=chart.COLOURS,
+        charts={"wide": chart.chart_of(summary, 860, 250), "narrow": chart.chart_of(summary, 350, 220)},
+    )

@@ -1,0 +1,148 @@
+"""What one rank did in one launch, folded from its rows into bounded memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from msgspec.structs import astuple
+from numpy.typing import NDArray
+
+from ..core import snapshot_rows
+from ..core.run_record import (
+    COUNTERS,
+    MAX_FINDINGS_SECONDS,
+    Alive,
+    End,
+    Findings,
+    Interval,
+    Profiled,
+    Row,
+    Setup,
+    Totals,
+    WarmUp,
+)
+from ..core.snapshot import Snapshot
+
+MAX_EPISODES, MAX_SETUPS = 32, 8
+Tally = dict[str, float]  # by the names of `Totals`, without those that are unknown
+
+
+def tally_of(row: Totals) -> Tally:
+    return {name: amount for name in COUNTERS if (amount := getattr(row, name)) is not None}
+
+
+def added(*tallies: Tally) -> Tally:
+    names = dict.fromkeys(name for tally in tallies for name in tally)
+    return {name: sum(tally.get(name, 0) for tally in tallies) for name in names}
+
+
+def since(tally: Tally, earlier: Tally) -> Tally:
+    return {name: max(0, amount - earlier.get(name, 0)) for name, amount in tally.items()}
+
+
+@dataclass
+class Episode:
+    """A slowdown or a stall, with the last that the rank said of it."""
+
+    began: float
+    ended: float | None  # None if it lasted to the end of the file
+    row: Findings
+
+
+class RankHistory:
+    """Rows are added in the order of the file, apart from intervals."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setups, self.began, self.heard_at = [setup], setup.timestamp, setup.timestamp
+        self.rank, self.world_size = setup.rank, setup.world_size
+        self.warm_up: WarmUp | None = None
+        self.last = Interval(timestamp=self.began)
+        self.findings = Findings(timestamp=self.began)
+        self.lost_seconds: dict[str, float] = {}  # by cause, as the rank judged them along the way
+        self.slowdowns: list[Episode] = []
+        self.stalls: list[Episode] = []
+        self.profiled: Profiled | None = None
+        self.end: End | None = None
+        self.alive: Alive | None = None
+        self._points: list[NDArray[np.float64]] = []
+
+    @classmethod
+    def of_snapshot(cls, snapshot: Snapshot) -> "RankHistory":
+        """With no record, only the totals and the latest findings are known."""
+        last = snapshot_rows.interval_of(snapshot)
+        history = cls(snapshot_rows.setup_of(snapshot, began := snapshot_rows.began_at(snapshot)))
+        history.add_intervals([last])
+        history.add(snapshot_rows.findings_row_of(snapshot, last.timestamp))
+        history.warm_up = snapshot_rows.warm_up_of(snapshot, began)
+        history.end = snapshot_rows.end_of(snapshot, last.timestamp)
+        if "profile" in snapshot.evidence:
+            history.add(Profiled(timestamp=last.timestamp, profile=snapshot.evidence["profile"]))
+        return history
+
+    @property
+    def setup(self) -> Setup:
+        return self.setups[-1]
+
+    def add(self, row: Row) -> None:
+        self.heard_at = max(self.heard_at, row.timestamp)
+        match row:
+            case Setup():
+                self.setups = [*self.setups[1 - MAX_SETUPS :], row]
+            case WarmUp():
+                self.warm_up = row
+            case Findings():
+                self._add_findings(row)
+            case Profiled():
+                self.profiled = row
+            case Alive():
+                self.alive = row
+            case End():
+                self.end = row
+
+    def add_intervals(self, rows: list[Interval]) -> None:
+        if rows:
+            self.last = max(self.last, *rows, key=lambda row: row.steps)
+            self.heard_at = max(self.heard_at, self.last.timestamp)
+            self._points.append(_as_points(rows))
+
+    def _add_findings(self, row: Findings) -> None:
+        seconds = min(max(0.0, row.timestamp - self.findings.timestamp), 2 * MAX_FINDINGS_SECONDS)
+        self.lost_seconds = added(self.lost_seconds, {cause: share * seconds for cause, share in row.shares.items()})
+        _follow(self.slowdowns, row, row.slowdown and row.slowdown["seconds"])
+        _follow(self.stalls, row, row.stall and row.stall["seconds"])
+        self.findings = row
+
+    @cached_property
+    def total(self) -> Tally:
+        return tally_of(self.last)
+
+    @cached_property
+    def steady(self) -> Tally:
+        """All but the warm-up."""
+        return since(self.total, self.total if self.warm_up is None else tally_of(self.warm_up))
+
+    def points(self) -> NDArray[np.float64]:
+        """From the start on, a row for each known moment: its time, then the `COUNTERS`, with 0 for unknown."""
+        first = [Totals(timestamp=self.began), *([self.warm_up] if self.warm_up and self.warm_up.steps else [])]
+        points = np.concatenate([_as_points(first), *self._points])
+        points = points[np.unique(points[:, 1], return_index=True)[1]]  # in the order of steps, once each
+        points[:, 0] = np.maximum.accumulate(points[:, 0])  # a clock can be set back
+        return points
+
+
+def _as_points(rows: Sequence[Totals]) -> NDArray[np.float64]:
+    return np.nan_to_num(np.array(list(map(astuple, rows)), dtype=np.float64))
+
+
+def _follow(episodes: list[Episode], row: Findings, lasted: object) -> None:
+    is_open = bool(episodes) and episodes[-1].ended is None
+    if not isinstance(lasted, int | float):
+        if is_open:
+            episodes[-1].ended = row.timestamp
+    elif is_open:
+        episodes[-1].row = row
+    else:
+        if len(episodes) >= MAX_EPISODES:
+            episodes.remove(min(episodes, key=lambda each: (each.ended or 0) - each.began))
+        episodes.append(Episode(row.timestamp - lasted, None, row))

@@ -1,0 +1,95 @@
+"""A summary in words, which the end of a run, the terminal and the page all share."""
+
+import time
+from typing import Any
+
+from ..core.words import PART_NAMES, duration, how_counted, percent, rank_list, scaled
+from .summary import Summary
+
+DROP_HEADINGS = ("drop after", "lasted", "lost", "cause")
+LEAST_SHOWN = 0.0005
+LEAST_APART = 0.02  # of the MFU, for another one to be worth giving
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def title(summary: Summary) -> str:
+    model = summary["info"].get("model")
+    return f"run {summary['run']}" + f" ({model})" * bool(model)
+
+
+def fate(summary: Summary) -> str:
+    last = summary["launches"][-1]
+    if last["state"] == "failed":
+        where = f" on rank {last['failed_rank']}" if summary["world_size"] > 1 else ""
+        return f"failed with {last['failure']}{where}"
+    if last["state"] == "running":
+        return f"is running, or was {duration(max(0.0, time.time() - last['last_written']))} ago"
+    return "was killed" if last["state"] == "killed" else "finished"
+
+
+def _mfu(share: float) -> str:
+    return percent(share) if share >= 0.01 else f"{100 * share:.2g}%"
+
+
+def verdict(summary: Summary) -> str:
+    if (mfu := summary["mfu"]) is None:
+        return f"MFU is absent ({summary['unavailable']})"
+    others = {"after warm-up": summary["steady_mfu"], "counting restarts": summary["mfu_with_restarts"]}
+    apart = [f"{_mfu(each)} {when}" for when, each in others.items() if each and abs(each - mfu) > LEAST_APART * mfu]
+    return ", ".join([f"MFU {_mfu(mfu)}", *apart])
+
+
+def method(summary: Summary) -> str:
+    peak, device = summary["peak_flops_per_second"], summary["info"].get("device") or "an unknown device"
+    return f"{how_counted(summary['info'])}, {scaled(peak, 'FLOP/s') + ' on ' if peak else ''}{device}"
+
+
+def gpu_hours(summary: Summary) -> str:
+    hours = summary["gpu_hours"]
+    return f"{hours:.2g}" if hours < 10 else f"{hours:,.0f}"
+
+
+def totals(summary: Summary) -> str:
+    work = [f"{summary[name]:,.0f} {name}" for name in ("tokens", "samples") if summary[name]][:1]
+    parts = [counted(summary["steps"], "step"), *work, f"{duration(summary['training_seconds'])} of training"]
+    parts.append(f"{gpu_hours(summary)} GPU-hours")
+    if summary["restarts"]:
+        parts.append(f"{duration(summary['restart_seconds'])} lost to {counted(summary['restarts'], 'restart')}")
+    return ", ".join(parts)
+
+
+def parts(summary: Summary) -> tuple[str, list[tuple[str, float]]]:
+    """A heading and its shares. Where the peak is unknown, they are of the time."""
+    heading, shares = ("peak", summary["breakdown"]) if summary["breakdown"] else ("time", summary["time_shares"])
+    shown = [(PART_NAMES.get(part, part), share) for part, share in shares.items() if abs(share) >= LEAST_SHOWN]
+    return f"where the {heading} went", shown
+
+
+def culprit(finding: dict[str, Any]) -> str:
+    """Of a finding, or of a drop."""
+    if finding["cause"] is None:
+        return f"more time in {PART_NAMES.get(finding['part'], finding['part'])}"
+    where = f" on {rank_list(finding['ranks'])}" if finding["ranks"] else ""
+    return str(
+        finding["cause"].replace("_", " ") + where + (f", at {finding['location']}" if finding["location"] else "")
+    )
+
+
+def cost(finding: dict[str, Any]) -> str:
+    lost = finding["lost_ratio"]
+    return f"{culprit(finding)} ({lost:.0%} of the time)" if lost < 1 else culprit(finding)
+
+
+def top_finding(summary: Summary) -> str:
+    for finding in summary["findings"]:
+        return f"{cost(finding)}. {finding['advice']}"
+    return "no known cause loses 5% of the time or more."
+
+
+def drop_row(drop: dict[str, Any], summary: Summary) -> tuple[str, ...]:
+    """Under `DROP_HEADINGS`."""
+    after = max(0.0, drop["began"] - summary["launches"][0]["began"])
+    return duration(after), duration(drop["ended"] - drop["began"]), duration(drop["lost_seconds"]), culprit(drop)

@@ -1,0 +1,145 @@
+"""The figures of a whole job, over all its ranks and launches, as plain data."""
+
+from itertools import pairwise
+from typing import Any
+
+from ..core.run_record import Setup
+from ..core.words import rank_list
+from . import course, shares
+from .causes import Incident, causes_of, incidents_of
+from .launches import Launch, by_rank, launches_of
+from .rank_history import RankHistory, Tally, added
+
+Summary = dict[str, Any]
+MAX_DROPS = 8
+LEAST_OVERLAP_SECONDS = 5.0
+SAME_THROUGHOUT = {"model": "model", "device": "device", "convention": "convention", "peak_dtype": "peak's precision"}
+
+
+def _rated(histories: list[RankHistory]) -> tuple[Tally, Tally]:
+    """All the steps and the steady ones, of the ranks that have an MFU, or of all if none has."""
+    rated = [each for each in histories if each.total.get("promised_flops")] or histories
+    return added(*(each.total for each in rated)), added(*(each.steady for each in rated))
+
+
+def _gpus(setup: Setup) -> int:
+    return 0 if setup.info.get("device", "").startswith("CPU") else setup.devices or 0
+
+
+def _whole(amount: float | None) -> float | None:
+    return int(amount) if amount is not None and amount % 1 == 0 else amount
+
+
+def _rank(number: int, histories: list[RankHistory]) -> dict[str, Any]:
+    total, steady = added(*(each.total for each in histories)), added(*(each.steady for each in histories))
+    return {
+        "rank": number,
+        "host": histories[-1].setup.host,
+        "mfu": shares.mfu_of(_rated(histories)[0]),
+        "steps": total["steps"],
+        "tokens": _whole(total.get("tokens")),
+        "step_seconds": shares.ratio(steady, "seconds", "steps"),
+        "data_share": shares.ratio(steady, "data", "seconds"),
+        "wait_share": shares.ratio(steady, "waited", "seconds"),
+    }
+
+
+def _launch(launch: Launch, is_last: bool) -> dict[str, Any]:
+    failure = launch.first_failure
+    return {
+        "began": launch.began,
+        "last_step": launch.last_step_at,
+        "last_written": launch.heard_at,
+        "steps": launch.steps,
+        "ranks": len(launch.ranks),
+        "state": launch.state(is_last),
+        "failure": failure and failure[1].failure,
+        "failed_rank": failure and failure[0],
+    }
+
+
+def _drops(stretches: list[course.Stretch], incidents: list[Incident]) -> list[dict[str, Any]]:
+    """The largest. One that the ranks noticed has their finding, and any other the part that took the time."""
+    drops, unmatched = [], list(incidents)
+    for drop in course.drops_of(stretches):
+        during = [each for each in incidents if each.began < drop.ended and drop.began < each.ended]
+        incident = max(during, key=lambda each: each.lost_seconds, default=None)
+        unmatched = [each for each in unmatched if each is not incident]
+        drops.append(vars(drop) | _blame(incident))
+    for each in unmatched:
+        drops.append({"began": each.began, "ended": each.ended, "lost_seconds": each.lost_seconds, "part": None})
+        drops[-1] |= _blame(each)
+    return sorted(sorted(drops, key=lambda drop: -drop["lost_seconds"])[:MAX_DROPS], key=lambda drop: drop["began"])
+
+
+def _blame(incident: Incident | None) -> dict[str, Any]:
+    return {name: incident and getattr(incident.finding, name) for name in ("cause", "ranks", "location")}
+
+
+def _point(stretch: course.Stretch) -> dict[str, Any]:
+    rates = {"mfu": shares.mfu_of(stretch.tally), "steps_per_second": course.steps_per_second(stretch.tally)}
+    return {"launch": stretch.launch, "began": stretch.began, "ended": stretch.ended, **rates}
+
+
+def _notes(launches: list[Launch], histories: list[RankHistory]) -> list[str]:
+    """What would otherwise make a figure mislead."""
+    notes = []
+    if short := [launch for launch in launches if len(launch.ranks) < launch.first.world_size]:
+        missing = sorted(set(range(short[-1].first.world_size)) - short[-1].ranks.keys())
+        when = f" in {len(short)} of {len(launches)} launches" * (len(launches) > 1)
+        notes.append(f"The totals lack {rank_list(missing)}, of which nothing was recorded{when}.")
+    if any(after.began < before.last_step_at - LEAST_OVERLAP_SECONDS for before, after in pairwise(launches)):
+        notes.append("Two launches ran at the same time, and are added up. Give each job a folder of its own.")
+    unrated = [each for each in histories if each.setup.unavailable or not each.total.get("promised_flops")]
+    if unrated and any(each.total.get("promised_flops") for each in histories):
+        where, reason = rank_list(sorted({each.rank for each in unrated})), unrated[-1].setup.unavailable
+        notes.append(f"MFU leaves out some steps of {where}, where it was absent ({reason or 'unknown'}).")
+    for label, name in SAME_THROUGHOUT.items():
+        # Under a pipeline each rank has its own model.
+        compared = [launch.first for launch in launches] if label == "model" else histories
+        values = sorted({setup.info.get(label, "") for each in compared for setup in each.setups} - {""})
+        notes += [f"The figures mix more than one {name}: {', '.join(values)}."] * (len(values) > 1)
+    return notes
+
+
+def summarise(histories: list[RankHistory]) -> Summary:
+    """docs/record.md describes the keys."""
+    launches = launches_of(histories)
+    ranks, last = by_rank(launches), launches[-1].first.setup
+    everything, (total, steady) = added(*(each.total for each in histories)), _rated(histories)
+    training = sum(launch.seconds for launch in launches) or 1e-9
+    between = sum(max(0.0, after.began - before.last_step_at) for before, after in pairwise(launches))
+    stretches, mfu = course.stretches_of(launches), shares.mfu_of(total)
+    incidents = incidents_of(launches, stretches)
+    is_estimate = any(each.setup.info.get("flops_source") == "estimate" for each in histories)
+    return {
+        "run": last.run,
+        "state": launches[-1].state(is_last=True),
+        "mfu": mfu,
+        "unavailable": None if mfu is not None else last.unavailable or "unknown",
+        "steady_mfu": shares.mfu_of(steady),
+        "mfu_with_restarts": mfu and mfu * training / (training + between),
+        "mfu_relative_error": course.relative_error(stretches),
+        "steps": sum(launch.steps for launch in launches),
+        **{name: _whole(everything.get(name)) for name in ("tokens", "padding_tokens", "samples")},
+        "model_flops": everything.get("model_flops"),
+        "wall_seconds": training + between,
+        "training_seconds": training,
+        "restart_seconds": between,
+        "restarts": len(launches) - 1,
+        "ranks": len(ranks),
+        "world_size": max(each.world_size for each in histories),
+        "gpu_hours": sum(_gpus(each.setup) * each.last.seconds for each in histories) / 3600,
+        "info": last.info | ({"flops_source": "estimate"} if is_estimate else {}),
+        "peak_flops_per_second": last.peak_flops_per_second,
+        "options": last.options,
+        "versions": last.versions,
+        "breakdown": shares.breakdown(total, steady),
+        "time_shares": shares.time_shares(total, steady),
+        "findings": [finding.as_json() for finding in causes_of(ranks, incidents, training, between)],
+        "drops": _drops(stretches, incidents),
+        "launches": [_launch(launch, launch is launches[-1]) for launch in launches],
+        "by_rank": [_rank(number, own) for number, own in ranks.items()],
+        "history": list(map(_point, stretches)),
+        "notes": _notes(launches, histories),
+    }

@@ -1,0 +1,66 @@
+import random
+
+import pytest
+
+from tests.support.records import PEAK, RankFile
+
+
+def noisy(folder, seed, rows=60, **parts):
+    chance, file = random.Random(seed), RankFile(folder)
+    for _ in range(rows):
+        file.train(1, compute=chance.gauss(0.8, 0.03), **parts)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ({"data": 0.25}, "data"),
+        ({"optimizer": 0.45}, "optimizer"),
+        ({"compute": 1.05}, "compute"),
+        ({"compute": 1.05, "padding_flops": 0.125 * PEAK}, "padding"),
+    ],
+)
+def test_the_part_that_changed_accounts_for_the_whole_difference(command, tmp_path, change, part):
+    RankFile(tmp_path / "a").train(10)
+    RankFile(tmp_path / "b").train(20, **change)
+    worse, better = command.json("compare", "a", "b"), command.json("compare", "b", "a")
+    assert (worse["ratio"], worse["largest_part"], worse["exceeds_noise"]) == (pytest.approx(0.8), part, True)
+    assert {name: gain for name, gain in worse["parts"].items() if abs(gain) > 1e-9} == {part: pytest.approx(-0.08)}
+    assert (better["largest_part"], better["parts"][part], better["warnings"]) == (part, pytest.approx(0.08), [])
+
+
+def test_runs_that_differ_by_chance_alone_are_seldom_told_apart(command, tmp_path):
+    same = [noisy(tmp_path / str(seed), seed) for seed in range(40)]
+    told_apart = [command.json("compare", *same[n : n + 2])["exceeds_noise"] for n in range(0, 40, 2)]
+    assert told_apart.count(False) >= 19
+    assert "more than the runs' own noise" in command("compare", same[0], noisy(tmp_path / "slow", 0, data=0.05)).out
+    assert command.json("compare", same[0], noisy(tmp_path / "short", 0, rows=2))["exceeds_noise"] is None
+
+
+def test_the_gate(command, tmp_path):
+    RankFile(tmp_path / "a").train(5)
+    RankFile(tmp_path / "b").train(5, data=0.25)
+    RankFile(tmp_path / "unknown", peak=None, unavailable="unknown_device").train(5)
+    failed = command("compare", "a", "b", "--fail-below", 0.95, "--json")
+    assert failed.code == 1 and '"passed": false' in failed.out and "0.8000 is under 0.95" in failed.err
+    passing = (("a", "b"), ("a", "b", "--fail-below", 0.79), ("b", "a", "--fail-below", 1))
+    assert [command("compare", *each).code for each in passing] == [0, 0, 0]
+    assert "no MFU to compare (unknown_device)" in command.error("compare", "a", "unknown", "--fail-below", 0.95)
+    assert all("such as 0.95" in command.error("compare", "a", "b", "--fail-below", bad) for bad in (95, "nan", 0))
+
+
+@pytest.mark.parametrize(
+    ("setup", "warning"),
+    [
+        ({"info": {"convention": "full"}}, "conventions differ (masked and full)"),
+        ({"info": {"device": "NVIDIA B200"}, "peak": 2 * PEAK}, "devices differ"),
+        ({"peak": 2 * PEAK}, "peaks differ by a factor of 2.000"),
+    ],
+)
+def test_it_warns_when_the_two_are_not_alike(command, tmp_path, setup, warning):
+    RankFile(tmp_path / "a", versions={"torch": "2.11"}).train(5)
+    RankFile(tmp_path / "b", versions={"torch": "2.13"}, **setup).train(5)
+    done = command("compare", "a", "b")
+    assert done.code == 0 and done.err.count("warning: ") == 1 and warning in done.err
+    assert ["torch", "2.11", "2.13"] in [line.split() for line in done.out.splitlines()]

@@ -1,0 +1,39 @@
+"""The page of `summary --html`, in a real browser."""
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.support.processes import cli, program
+from tests.support.records import BEGAN, job_with_a_slowdown
+
+HOSTILE = "</title><script>document.title='run'</script><img src=x>{{ 7*7 }}" + "w" * 120
+# Its own requests get no answer, since no name resolves.
+QUIET = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_it_opens_offline_fits_the_screen_and_shows_users_text_as_text(browser, tmp_path, width):
+    text = {"run": HOSTILE, "host": HOSTILE, "info": {"model": HOSTILE}, "options": {HOSTILE: HOSTILE}}
+    for began in (BEGAN, BEGAN + 1000):
+        job_with_a_slowdown(tmp_path, HOSTILE, began, **text)
+    cli("summary", tmp_path, "--html", path := tmp_path / "page.html")
+    page, requests, problems = browser.new_page(viewport={"width": width, "height": 740}, offline=True), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: problems.append(message.text))
+    page.goto(path.as_uri())
+
+    assert (requests, problems, page.locator("script, img").count()) == ([path.as_uri()], [], 0)
+    assert page.title().startswith(HOSTILE) and page.inner_text("body").count(HOSTILE) >= 8
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.inner_text("h1").startswith("MFU 33.3%") and page.locator("h1").bounding_box()["y"] < 400
+    headings = ["MFU over time", "Where the peak went", "Ranks", "Findings", "Launches and set-up"]
+    assert page.locator("h2").all_inner_texts() == headings
+    (chart,) = page.locator("svg:visible").all()
+    assert chart.locator(".series path").count() == 2 + 2 + 1  # launches, drops and the restart
+    assert min(label.bounding_box()["height"] for label in chart.locator(".axis text").all()) >= 11

@@ -1,0 +1,149 @@
+"""Writing a run's record."""
+
+import errno
+import os
+import resource
+import shutil
+import threading
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pandas
+import pytest
+import torch
+
+import exporter
+from exporter.cli.explain import _recorded
+from exporter.cli.summary import read, summary_of
+from exporter.core.phases import LOSS_OF_PEAK_PHASES
+from exporter.core.run_record import COUNTERS, TIME_PARTS
+from exporter.settings import Settings
+from exporter.sinks.record import rank_file, sink
+from tests.support.models import MLP_SAMPLE, Loop, mlp
+from tests.support.processes import eventually
+from tests.support.records import BEGAN, INFO, slowdown
+
+BATCH = torch.ones(2, 16)
+
+
+@pytest.fixture(autouse=True)
+def quick_ticks(monkeypatch):
+    monkeypatch.setattr(sink, "TICK_SECONDS", 0.05)
+
+
+def train(loop, steps):
+    for _ in range(steps):
+        loop.step(BATCH)
+    return loop
+
+
+def recorded_steps(folder):
+    try:
+        return summary_of(read(folder))["steps"]
+    except ValueError:
+        return 0
+
+
+def test_pandas_reads_it_in_one_call_and_it_ends_with_the_agents_own_totals(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    loop = train(Loop(mlp(), record="runs/é x", run="sft"), 3)
+    monkeypatch.chdir("/")
+    eventually(lambda: recorded_steps(tmp_path / "runs/é x") == 3)
+    train(loop, 2)
+    exporter.stop()
+    (path,) = tmp_path.glob("runs/é x/*")
+    rows, last = pandas.read_json(path, lines=True), loop.agent.snapshot()
+    setup, final = rows.iloc[0], rows[rows.kind == "interval"].iloc[-1]
+    assert (setup.kind, setup.version, setup.run, setup.versions["torch"]) == ("setup", 1, "sft", torch.__version__)
+    assert (final.steps, final.samples, final.model_flops) == (5, 10, 10 * MLP_SAMPLE)
+    assert (final.seconds, final.promised_flops) == pytest.approx((last.wall_seconds, last.promised_flops), rel=1e-3)
+    assert rows.kind.iloc[-1] == "end" and rows[rows.kind == "warm_up"].steps.tolist() == [1]
+    assert set(LOSS_OF_PEAK_PHASES) < set(TIME_PARTS)
+
+
+def test_named_runs_have_a_folder_each_whatever_they_are_called(tmp_path):
+    loop = Loop(mlp(), record=tmp_path / "sweep")
+    for steps, name in enumerate(("plain", "../up", ".._up", "界" * 256, "plain"), 1):
+        with exporter.run(name):
+            train(loop, steps)
+    exporter.stop()
+    jobs = [summary_of(read(folder)) for folder in tmp_path.glob("sweep/*")]
+    assert {job["run"]: job["steps"] for job in jobs} == {"plain": 6, "../up": 2, ".._up": 3, "界" * 256: 4}
+    assert {job["state"] for job in jobs} == {"finished"} and os.listdir(tmp_path) == ["sweep"]
+    latest = summary_of(read(tmp_path / "sweep"))
+    assert latest["run"] == "plain" and "the latest of 4 named runs" in latest["notes"][0]
+
+
+def test_a_profile_is_kept_with_its_trace(tmp_path):
+    loop = train(Loop(mlp(), record=tmp_path), 3)
+    exporter.profile(2)
+    train(loop, 4)
+    eventually(lambda: "profile" in loop.agent.snapshot().evidence)
+    exporter.stop()
+    explained = _recorded(tmp_path)
+    assert explained["device_seconds"]["matmul"] > 0 and Path(explained["traces"][0]).parent == tmp_path / "traces"
+
+
+def test_a_folder_that_cannot_be_made_costs_one_warning(tmp_path, said):
+    (tmp_path / "file").touch()
+    loop = train(Loop(mlp(), record=tmp_path / "file/record"), 3)
+    eventually(said)
+    train(loop, 3)
+    exporter.stop()
+    assert len(said()) == 1 and os.strerror(errno.ENOTDIR) in said()[0] and loop.agent.snapshot().steps == 6
+
+
+@pytest.mark.parametrize("trouble", ["full", "emptied"])
+def test_after_trouble_with_the_disk_it_catches_up_and_no_line_is_damaged(tmp_path, said, trouble):
+    loop, limits = train(Loop(mlp(), record=tmp_path), 3), resource.getrlimit(resource.RLIMIT_FSIZE)
+    eventually(lambda: recorded_steps(tmp_path) == 3)
+    (path,) = tmp_path.iterdir()
+    try:
+        if trouble == "full":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 30, limits[1]))
+        else:
+            shutil.rmtree(tmp_path)
+        train(loop, 3)
+        eventually(said)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    exporter.stop()
+    job = summary_of(read(tmp_path))
+    assert (job["steps"], job["restarts"], job["notes"], len(said())) == (6, 0, [], 1)
+    assert pandas.read_json(path, lines=True).kind.iloc[-1] == "end"
+
+
+def test_a_disk_that_never_answers_holds_up_neither_steps_nor_the_end(tmp_path, said, monkeypatch):
+    asked, answers = threading.Event(), threading.Event()
+    monkeypatch.setattr(rank_file.RankFile, "_append", lambda *_: asked.set() or answers.wait())
+    try:
+        loop = train(Loop(mlp(), record=tmp_path), 2)
+        assert asked.wait(60)
+        train(loop, 3)
+        exporter.stop()
+    finally:
+        answers.set()
+    assert loop.agent.snapshot().steps == 5 and len(said()) == 1 and "its disk is slow" in said()[0]
+
+
+def test_the_worst_day_has_a_row_every_ten_seconds_and_is_under_5_mb(tmp_path, monkeypatch):
+    """Every column is in use, with long numbers, and the findings never stop changing."""
+    now = BEGAN
+    monkeypatch.setattr(rank_file, "time", SimpleNamespace(**vars(rank_file.time) | {"monotonic": lambda: now}))
+    rank_file.time.time = lambda: now
+    rates = dict.fromkeys(COUNTERS, 0.0912345678) | {"seconds": 1.0000123456}
+    rates |= {name: 4.0123456789e14 for name in COUNTERS if name.endswith("flops")}
+    file, blank = None, exporter.Snapshot("sft", 0, 1, "training", info=INFO)
+    for tick in range(1, 86400 * 2 // 3):
+        now += 1.501
+        tally = {name: rate * (now - BEGAN) for name, rate in rates.items()}
+        tally |= {"steps": 3 * tick, "tokens": 32771.0 * tick, "padding_tokens": 9001.0 * tick, "samples": 24.0 * tick}
+        evidence = {"slowdown": slowdown(location=f"some/long/path/to/train.py:{tick} upload")}
+        snapshot = replace(blank, steps=3 * tick, tallies={"all": tally}, last_step_timestamp=now, evidence=evidence)
+        file = file or rank_file.RankFile(tmp_path, snapshot, Settings())
+        file.update(snapshot)
+    (path,) = tmp_path.iterdir()
+    rows = pandas.read_json(path, lines=True)
+    assert rows[rows.kind == "interval"].timestamp.diff().max().total_seconds() < 10
+    assert path.stat().st_size < 5e6
