@@ -60,7 +60,7 @@ class LiveAgent(Agent):
         self.runs = RunStack(self._accountant, self._recorder, errors)
         self._sinks: list[Sink] = []
         self._recompilations, self._recompilations_seen = 0, compilations()[1]
-        self._final: Snapshot | None = None
+        self._final: dict[Run, Snapshot] | None = None  # of the runs that were open
 
     def begin(self, models: list[Any], meter_provider: Any) -> None:
         with self.errors.guard("capture"):
@@ -72,7 +72,13 @@ class LiveAgent(Agent):
         with self.errors.guard("diagnosis"):
             self._watcher.start()
         source = Source(
-            self.settings, self.errors, self._identify, self.snapshot, self._accountant.subscribe, meter_provider
+            self.settings,
+            self.errors,
+            self._identify,
+            self.snapshot,
+            self._accountant.subscribe,
+            self._other_runs,
+            meter_provider,
         )
         for sink in wanted_sinks(source):
             self._sinks.append(sink)
@@ -106,9 +112,12 @@ class LiveAgent(Agent):
     def snapshot(self) -> Snapshot:
         return self.snapshot_of(self.runs.open[-1])
 
+    def _other_runs(self) -> list[Snapshot]:
+        return [*self.runs.lately_ended(), *map(self.snapshot_of, self.runs.open[:-1])]
+
     def snapshot_of(self, run: Run) -> Snapshot:
         if self._final is not None:
-            return self._final
+            return self._final.get(run) or Agent.snapshot(self)
         identity = self._identify()
         labels = run.name or identity.run, identity.rank, identity.world_size, self.runs.state_of(run)
         with self.errors.guard("capture"):
@@ -137,7 +146,7 @@ class LiveAgent(Agent):
             "gpus": {gpu.uuid: gpu.values for gpu in gpus},
             "gpu_throttling": {gpu.uuid: gpu.throttled for gpu in gpus},
             "process": process,
-            "evidence": self._watcher.evidence,
+            "evidence": self._watcher.evidence if run is self.runs.open[-1] else {},
             "errors": dict(self.errors.counts),
         }
 
@@ -157,16 +166,16 @@ class LiveAgent(Agent):
 
     def end_run(self, run: Run, failure: str | None) -> Callable[[], Snapshot]:
         """Returns the function that gives its last snapshot."""
-        last = _ended(self.snapshot_of(run), failure)
+        last = self.snapshot_of(run)
         with self.errors.guard("capture"):
             if self._final is None:
-                read = self.runs.end(run, last)
+                read = self.runs.end(run, last := _ended(last, failure))
                 for sink in self._sinks:
-                    sink.on_run_end(read)
+                    sink.on_run_end(last)
                 with self.errors.guard("summary"):
                     self._closing.end_named_run(last)
                 return read
-        return lambda: self._final or last
+        return lambda: last
 
     def end(self, failure: str | None, linger: bool) -> None:
         with ExitStack() as stopping:  # so that every part stops, even if a signal interrupts one
@@ -179,10 +188,10 @@ class LiveAgent(Agent):
             while_watched = self._watcher.evidence.copy()
             with self.errors.guard("diagnosis"):
                 self._watcher.stop()
-            self._final = _ended(self.snapshot(), failure)
+            self._final = {run: _ended(self.snapshot_of(run), failure) for run in self.runs.open}
             with self.errors.guard("summary"):
                 while_watched.pop("stall", None)  # which is how a script looks that goes on after training
-                self._closing.end(replace(self._final, evidence=while_watched | self._watcher.evidence))
+                self._closing.end(replace(self.snapshot(), evidence=while_watched | self._watcher.evidence))
 
     def _stop_sink(self, sink: Sink, may_linger: bool) -> None:
         with self.errors.guard(sink.component):
@@ -195,7 +204,7 @@ class LiveAgent(Agent):
     def abandon(self) -> None:
         """In a forked child, which has none of the threads, and must neither hold the port nor count."""
         self._recorder.phases.timeline.abandon()
-        self._final, sinks, self._sinks = Agent.snapshot(self), self._sinks, []
+        self._final, sinks, self._sinks = {}, self._sinks, []
         self._remove_hooks()
         self._recorder.profiler.abandon()
         self._watcher.abandon()

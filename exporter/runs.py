@@ -1,6 +1,7 @@
 """The runs of one process: its own, and one for each `with exporter.run(name)`."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
@@ -13,6 +14,8 @@ from .core.snapshot import Snapshot
 from .recording import active
 from .recording.recorder import Recorder
 from .runtime.errors import ErrorReporter
+
+MAX_ENDED_RUNS, ENDED_RUN_SECONDS = 256, 90.0
 
 
 @dataclass(eq=False)
@@ -33,6 +36,7 @@ class RunStack:
         self._accountant, self._recorder, self._errors = accountant, recorder, errors
         self.open = [Run(None, 0, accountant.totals)]
         self._numbers = count(1)
+        self._ended: deque[tuple[float, Callable[[], Snapshot]]] = deque(maxlen=MAX_ENDED_RUNS)
         self._last_step_seen: float | None = None
 
     def begin(self, name: str) -> Run:
@@ -60,7 +64,11 @@ class RunStack:
                 last = replace(last, **self._accountant.read(run.totals, 0.0, 0))
             return last
 
+        self._ended.append((perf_counter() + ENDED_RUN_SECONDS, completed))
         return completed
+
+    def lately_ended(self) -> list[Snapshot]:
+        return [read() for until, read in self._ended.copy() if perf_counter() < until]
 
     def _note_last_step(self) -> None:
         if (ended_at := self._recorder.last_step_ended_at) is not None and ended_at != self._last_step_seen:

@@ -40,6 +40,7 @@ def test_a_named_run_has_its_own_label_window_and_totals():
         train(model, 4, rows=8)
         took = time.perf_counter() - began
         assert agent.snapshot().run == "trial 7" and run.port == agent.port
+        assert Scrape(agent.port).value("training_state", run="sweep", state="idle") == 1
     assert (agent.snapshot().run, agent.snapshot().state, agent.snapshot().unavailable) == ("sweep", "idle", "idle")
     train(model, 2)
 

@@ -338,7 +338,7 @@ groups:
           summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is lost"
           runbook_url: "docs/runbook.md#trainingranklost"
       - alert: TrainingMFUUnavailable
-        expr: "count by (namespace, run, reason) (training_mfu_unavailable{reason!=\"warming_up\", } == 1)"
+        expr: "count by (namespace, run, reason) (training_mfu_unavailable{reason!~\"warming_up|idle\", } == 1)"
         for: 10m
         labels:
           severity: warning

@@ -37,6 +37,7 @@ class Setup(Row, tag="setup", kw_only=True):
     devices: Annotated[int, Meta(ge=1, le=MAX_RANKS)] | None = None
     peak_flops_per_second: Amount | None = None
     unavailable: str | None = None  # why FLOPs or the peak are unknown
+    process_started: Amount | None = None
     options: dict[str, str] = {}
     versions: dict[str, str] = {}
 
@@ -53,6 +54,7 @@ class Totals(Row, kw_only=True):
     tokens: Amount | None = None
     padding_tokens: Amount | None = None
     samples: Amount | None = None
+    new_trainings: Amount = 0.0  # each by another model or trainer, after the first
     # Parts of `seconds` that do not overlap. What they leave over is "other".
     compute: Amount = 0.0
     data: Amount = 0.0

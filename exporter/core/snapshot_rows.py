@@ -29,7 +29,7 @@ def began_at(snapshot: Snapshot) -> float:
     return round(interval_of(snapshot).timestamp - snapshot.wall_seconds, 3)
 
 
-def setup_of(snapshot: Snapshot, timestamp: float, **more: dict[str, str]) -> Setup:
+def setup_of(snapshot: Snapshot, timestamp: float) -> Setup:
     return Setup(
         timestamp=timestamp,
         version=VERSION,
@@ -42,8 +42,6 @@ def setup_of(snapshot: Snapshot, timestamp: float, **more: dict[str, str]) -> Se
         devices=snapshot.devices,
         peak_flops_per_second=snapshot.peak_flops_per_second,
         unavailable=None if snapshot.unavailable in _PASSING_REASONS else snapshot.unavailable,
-        options=more.get("options", {}),
-        versions=more.get("versions", {}),
     )
 
 

@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from ..runtime.identity import Identity
 from ..settings import Settings
 
 LAST_PUSH_SECONDS = 1.2
-MAX_ENDED_RUNS, ENDED_RUN_SECONDS = 8, 90.0
+MAX_OTHER_RUNS = 8
 MAX_QUEUED_INTERVALS = 8192  # beyond it a sink that is stuck loses the oldest
 
 
@@ -30,7 +29,16 @@ class Source:
     identify: Callable[[], Identity]
     snapshot: Callable[[], Snapshot]  # any thread may call it
     subscribe: Callable[[Callable[[IntervalRecord], None]], None]
+    other_runs: Callable[[], list[Snapshot]]  # those that ended lately, then those that enclose the current one
     meter_provider: Any = None
+
+    def runs_beside(self, current: Snapshot) -> list[Snapshot]:
+        """The counters of the latest run of each other name, which must be seen to idle or end, and not to vanish."""
+        by_name: dict[str, Snapshot] = {}
+        for each in reversed(self.other_runs()):
+            if each.run != current.run and len(by_name) < MAX_OTHER_RUNS:
+                by_name.setdefault(each.run, each)
+        return list(map(counters_only, by_name.values()))
 
 
 class Sink(ABC):
@@ -42,8 +50,8 @@ class Sink(ABC):
     @abstractmethod
     def start(self) -> None: ...
 
-    def on_run_end(self, read: Callable[[], Snapshot]) -> None:  # noqa: B027
-        """A `with exporter.run()` has ended, and `read` gives its last snapshot. This is on the training thread."""
+    def on_run_end(self, last: Snapshot) -> None:  # noqa: B027
+        """A `with exporter.run()` has ended. This is on the training thread."""
 
     @abstractmethod
     def stop(self, may_linger: bool) -> None:
@@ -52,21 +60,6 @@ class Sink(ABC):
     @abstractmethod
     def abandon(self) -> None:
         """In place of `stop`, in a forked child, which has none of the threads and must hold nothing open."""
-
-
-class EndedRuns:
-    """The latest runs to end, which are reported for a while so that they are seen to have ended."""
-
-    def __init__(self) -> None:
-        self._runs: deque[tuple[float, Callable[[], Snapshot]]] = deque(maxlen=MAX_ENDED_RUNS)
-
-    def add(self, read: Callable[[], Snapshot]) -> None:
-        self._runs.append((time.monotonic() + ENDED_RUN_SECONDS, read))
-
-    def beside(self, current: Snapshot) -> list[Snapshot]:
-        """The latest of each other name."""
-        recent = [read() for until, read in list(self._runs) if time.monotonic() < until]
-        return list({each.run: counters_only(each) for each in recent if each.run != current.run}.values())
 
 
 class PushSink(Sink):

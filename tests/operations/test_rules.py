@@ -69,6 +69,7 @@ def test_the_figures_are_steady_when_a_window_holds_no_step(check):
     [
         ({'training_mfu_unavailable{reason="unknown_device"}': 1}, ["MFUUnavailable"]),
         ({'training_mfu_unavailable{reason="warming_up"}': 1}, []),
+        ({'training_mfu_unavailable{reason="idle"}': 1}, []),
         ({"training_mfu_ratio": 1.2, "training_mfu_implausible": 1}, [("MFUImplausible", 0)]),
         ({"training_mfu_ratio": 1.2, "training_mfu_implausible": 0}, []),  # FP8 against a bf16 peak
     ],

@@ -139,6 +139,7 @@ def test_the_worst_day_has_a_row_every_ten_seconds_and_is_under_5_mb(tmp_path, m
         now += 1.501
         tally = {name: rate * (now - BEGAN) for name, rate in rates.items()}
         tally |= {"steps": 3 * tick, "tokens": 32771.0 * tick, "padding_tokens": 9001.0 * tick, "samples": 24.0 * tick}
+        tally["new_trainings"] = 9
         evidence = {"slowdown": slowdown(location=f"some/long/path/to/train.py:{tick} upload")}
         snapshot = replace(blank, steps=3 * tick, tallies={"all": tally}, last_step_timestamp=now, evidence=evidence)
         file = file or rank_file.RankFile(tmp_path, snapshot, Settings())
@@ -147,3 +148,17 @@ def test_the_worst_day_has_a_row_every_ten_seconds_and_is_under_5_mb(tmp_path, m
     rows = pandas.read_json(path, lines=True)
     assert rows[rows.kind == "interval"].timestamp.diff().max().total_seconds() < 10
     assert path.stat().st_size < 5e6
+
+
+def test_an_outer_run_is_kept_up_to_date_and_a_name_used_twice_is_no_restart(tmp_path):
+    loop = train(Loop(mlp(), record=tmp_path), 4)
+    with exporter.run("inner"):
+        train(loop, 1)
+    with exporter.run("inner"):
+        train(loop, 2)
+        eventually(lambda: recorded_steps(tmp_path) == 4)
+        exporter.stop()
+    jobs = [summary_of(read(folder)) for folder in (tmp_path, tmp_path / "run-inner")]
+    assert [(job["state"], job["steps"], job["restart_seconds"]) for job in jobs] == [
+        ("finished", n, 0) for n in (4, 3)
+    ]

@@ -12,7 +12,7 @@ from ...core.snapshot import STEP_BUCKETS_SECONDS, Snapshot
 from ...runtime.errors import ErrorReporter
 from ...runtime.stderr import unwritten_text_dropped
 from ...version import __version__
-from ..interface import EndedRuns, PushSink, Source
+from ..interface import PushSink, Source
 
 DEFAULT_INTERVAL_SECONDS = 15.0
 _SAME_COLLECTION_SECONDS = 0.05  # the callbacks of one collection share a snapshot, so that its counters agree
@@ -40,8 +40,9 @@ class OtlpSink(PushSink):
             from .provider import own_provider
 
             self._provider = own_provider(lambda: self._shared[1] if self._shared else None)
-        self._pid, self._ended_runs = os.getpid(), EndedRuns()
+        self._pid = os.getpid()
         self._shared: tuple[float, Snapshot] | None = None
+        self._beside: list[Snapshot] = []  # the process's other runs, at the same moment
         meter = self._provider.get_meter("mfu-exporter", __version__)
         # A provider keeps the first instrument of each name for good, so its callbacks look up who reports now.
         _reporters[id(meter)] = self
@@ -56,9 +57,6 @@ class OtlpSink(PushSink):
                 create = meter.create_observable_counter if metric.kind == "counter" else meter.create_observable_gauge
                 create(metric.otel_name, [_callback(id(meter), metric)], metric.unit, metric.help)
         self._meter = meter
-
-    def on_run_end(self, read: Callable[[], Snapshot]) -> None:
-        self._ended_runs.add(read)
 
     def push(self, snapshot: Snapshot, intervals: list[IntervalRecord], is_last: bool) -> None:
         if not self._owns_provider:  # here, since in a callback the SDK holds a lock that recording may need
@@ -85,7 +83,9 @@ class OtlpSink(PushSink):
             reuse = fresh and (self._owns_provider or metric is not METRICS[0])
             snapshot = self._shared[1] if self._shared and reuse else self.source.snapshot()
             self._shared = time.monotonic(), snapshot
-            for run in (snapshot, *self._ended_runs.beside(snapshot)):
+            if metric is METRICS[0] or not reuse:
+                self._beside = self.source.runs_beside(snapshot)
+            for run in (snapshot, *self._beside):
                 common = {"run": run.run, "rank": str(run.rank)}
                 for labels, value in metric.points(run):
                     yield Observation(float(value), {**common, **dict(zip(metric.labels, labels, strict=True))})

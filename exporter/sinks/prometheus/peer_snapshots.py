@@ -39,10 +39,10 @@ class _Report:
 
     @cached_property
     def snapshots(self) -> list[Snapshot]:
-        """Its current run, then those that have just ended. Most reports are replaced before anything asks for them."""
+        """Its current run, then its others. Most reports are replaced before anything asks for them."""
         fields = json.loads(self.encoded)
-        ended = fields.pop("ended_runs", ())
-        return [Snapshot(**each) for each in (fields, *ended)]
+        others = fields.pop("other_runs", ())
+        return [Snapshot(**each) for each in (fields, *others)]
 
     @property
     def snapshot(self) -> Snapshot:
@@ -100,7 +100,7 @@ class PeerSnapshots:
         heard = [(report.pid, without_live_fields(report.snapshot)) for report in self._reports.values()]
         return heard + [(missing.pid, missing.last_seen) for missing in self._missing.values()]
 
-    def ended_runs(self) -> list[Snapshot]:
+    def other_runs(self) -> list[Snapshot]:
         return [each for report in self._reports.values() for each in report.snapshots[1:]]
 
     def with_own(self, own: Snapshot) -> list[Snapshot]:

@@ -5,14 +5,13 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from ...core.snapshot import ENDED_STATES, Snapshot
 from ...runtime import local_socket
 from ...runtime.stderr import say
-from ..interface import EndedRuns, Sink, Source
+from ..interface import Sink, Source
 from .http import Endpoint
 from .page import CONTENT_TYPE, ExpositionRenderer
 from .peer_snapshots import PeerSnapshots
@@ -45,7 +44,7 @@ class NodeMetricsServer(Sink):
                 "/snapshots": ("application/json", self._snapshots_as_json),
             },
         )
-        self._peers, self._ended_runs = PeerSnapshots(), EndedRuns()
+        self._peers, self._runs_beside = PeerSnapshots(), source.runs_beside
         self._launcher = LauncherClient(settings.linger_seconds)
         self._job: str | None = None
         self._listener: socket.socket | None = None  # while leading
@@ -68,12 +67,9 @@ class NodeMetricsServer(Sink):
         """Tells the other ranks of this one's state now."""
         self._waker.send(b".")
 
-    def on_run_end(self, read: Callable[[], Snapshot]) -> None:
-        self._ended_runs.add(read)
-
     def _report_to(self, leader: socket.socket) -> None:
-        ended = self._ended_runs.beside(own := self._snapshot())
-        local_socket.send(vars(own) | ({"ended_runs": list(map(vars, ended))} if ended else {}), leader)
+        others = self._runs_beside(own := self._snapshot())
+        local_socket.send(vars(own) | ({"other_runs": list(map(vars, others))} if others else {}), leader)
 
     def stop(self, may_linger: bool) -> None:
         try:
@@ -201,7 +197,7 @@ class NodeMetricsServer(Sink):
         self._scraped, self._ended_and_scraped = True, ended
         with self._errors.guard("launcher"):
             self._launcher.tell(self._address, self.port, snapshots)
-        return snapshots + self._ended_runs.beside(self._served) + self._peers.ended_runs()
+        return snapshots + self._runs_beside(self._served) + self._peers.other_runs()
 
     def _snapshots_as_json(self) -> bytes:
         self._hear_followers()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
 from msgspec.structs import replace
 
 from ...adapters import ADAPTERS
@@ -65,14 +66,19 @@ class RankFile:
         self._began, self._options = snapshot_rows.began_at(first), _options(settings)
         when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self._began))
         self._path = folder / f"rank-{first.rank:05}-{when}-{secrets.token_hex(4)}.jsonl"
+        self._process_started = psutil.Process().create_time()
         self._written: dict[type[Row], Any] = {}  # the latest row of each kind
         self._opened_at, self._written_at = time.monotonic(), -math.inf
         self._news_bytes = 0.0  # that have been used, less those earned since
         self._traces: list[Path] = []
 
+    @property
+    def has_ended(self) -> bool:
+        return End in self._written
+
     def update(self, snapshot: Snapshot) -> None:
         """Raises OSError. Rows hold totals, so one that fails is made up for by the next."""
-        if End in self._written and snapshot.steps <= self._written[Interval].steps:
+        if self.has_ended and snapshot.steps <= self._written[Interval].steps:
             return
         age = time.monotonic() - self._opened_at
         if rows := self._due(snapshot, age):
@@ -101,7 +107,8 @@ class RankFile:
         return rows + ([end] if end and End not in written else [])
 
     def _news(self, snapshot: Snapshot, now: float, age: float, is_last: bool) -> list[Row]:
-        setup = snapshot_rows.setup_of(snapshot, self._began, options=self._options, versions=_versions())
+        setup = snapshot_rows.setup_of(snapshot, self._began)
+        setup = replace(setup, options=self._options, versions=_versions(), process_started=self._process_started)
         findings = snapshot_rows.findings_row_of(snapshot, now)
         if Setup not in self._written:
             return [setup, findings]

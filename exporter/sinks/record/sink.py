@@ -3,14 +3,12 @@
 import hashlib
 import re
 import time
-from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 
 from ...core.records import IntervalRecord
 from ...core.run_record import RUN_FOLDER_PREFIX
 from ...core.snapshot import Snapshot
-from ..interface import ENDED_RUN_SECONDS, PushSink, Source
+from ..interface import PushSink, Source
 from .rank_file import RankFile
 
 TICK_SECONDS = 1.5
@@ -31,18 +29,12 @@ class RecordSink(PushSink):
         super().__init__(source, TICK_SECONDS)
         self._folder = folder
         self._files: dict[int, RankFile] = {}  # by the run's number
-        self._ended: deque[tuple[float, Callable[[], Snapshot]]] = deque()  # whose last steps may still be to come
-
-    def on_run_end(self, read: Callable[[], Snapshot]) -> None:
-        self._ended.append((time.monotonic() + ENDED_RUN_SECONDS, read))
 
     def push(self, snapshot: Snapshot, intervals: list[IntervalRecord], is_last: bool) -> None:
-        began = time.monotonic()
-        self._write(snapshot)
-        for _, read in list(self._ended):
-            self._write(read())
-        while self._ended and self._ended[0][0] < began:
-            self._files.pop(self._ended.popleft()[1]().run_number, None)
+        began, runs = time.monotonic(), {each.run_number: each for each in (snapshot, *self.source.other_runs())}
+        for each in runs.values():
+            self._write(each)
+        self._files = {number: file for number, file in self._files.items() if number in runs or not file.has_ended}
         if time.monotonic() - began > SLOW_SECONDS:
             self._warn("its disk is slow")
 

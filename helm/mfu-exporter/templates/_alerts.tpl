@@ -83,7 +83,7 @@
   "cause" (print "<< if $value >>" $failure "<< else >>vanished<< end >>")) }}
 
 {{- include "mfu.alert" (dict "root" . "values" $alerts.mfuUnavailable "name" "TrainingMFUUnavailable"
-  "expr" (printf `count by (namespace, run, reason) (training_mfu_unavailable{reason!="warming_up", %s} == 1)` $only)
+  "expr" (printf `count by (namespace, run, reason) (training_mfu_unavailable{reason!~"warming_up|idle", %s} == 1)` $only)
   "summary" (print "MFU of " $run " cannot be worked out: << $labels.reason >>")
   "description" (print "MFU of " $run " is absent on << $value >> rank(s), such as rank " $someRank ", because of << $labels.reason >>. The job's log says what to set.")) }}
 
