@@ -41,7 +41,7 @@ class RunTotals:
         self._reason: str | None = None
         self._has_waited = False
         self._usual_step_seconds = math.inf
-        self._is_new_window = True
+        self._is_new_window, self._trainings = True, 0
         self._warm_up: dict[str, float] | None = None  # the tally before the first steady step
         self._waits = Waits()  # since then
         self.steps_taken = 0  # incomplete ones too
@@ -136,6 +136,7 @@ class RunTotals:
             self._usual_step_seconds = seconds / len(group.steps)
         lags = [lag for step in group.steps for lag in step.device_lag or ()]
         begins_window, self._is_new_window = self._is_new_window, False
+        self._trainings += begins_window
         return IntervalRecord(
             step_seconds=group.durations,
             phase_seconds=phases,
@@ -156,6 +157,7 @@ class RunTotals:
         tally = {name: float(amount) for name, amount in self._totals.items() if name != "sync_wait_seconds"}
         tally |= {"steps": sum(self._step_counts), "seconds": sum(phases.values())}
         tally |= {phase: phases[phase] for phase in LOSS_OF_PEAK_PHASES}
+        tally |= {"new_trainings": self._trainings - 1} if self._trainings > 1 else {}
         tally["compute"] = phases["forward"] + phases["backward"]
         if self._warm_up is not None and waits.timed and self._has_waited:
             scale = (tally["seconds"] - self._warm_up["seconds"]) / waits.timed
@@ -203,7 +205,7 @@ class RunTotals:
             return {}
         (sums, overdue), last, info = total, self._last, self._info
         seconds = sums.seconds + overdue
-        rates: dict[str, Any] = {"step_seconds": sums.seconds / sums.steps}
+        rates: dict[str, Any] = {"step_seconds": sums.seconds / sums.steps, "overdue_share": overdue / seconds}
         rates["phase_shares"] = {phase: spent / sums.seconds for phase, spent in sums.phase_seconds.items()}
         if sums.compute_seconds:
             rates["goodput"] = sums.compute_seconds / seconds

@@ -38,7 +38,8 @@ def _fabric_loss(args: Args, kwargs: Kwargs) -> FoundLoss:
 
 
 def _patches(trainer: str, fabric: str) -> tuple[Patch, ...]:
-    step = GivesStep(lambda args, _: args[0].lightning_module.trainer, "global_step")
+    # Its loggers' axis. `global_step` counts each optimizer apart.
+    step = GivesStep(lambda args, _: args[0].lightning_module.trainer.fit_loop.epoch_loop, "_batches_that_stepped")
     return (
         Patch(f"{trainer}.loops.fit_loop", "_FitLoop.on_run_start", Role.BEGINS_TRAINING),
         Patch(f"{trainer}.strategies.strategy", "Strategy.on_train_start", step),

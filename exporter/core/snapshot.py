@@ -84,6 +84,7 @@ class Snapshot:
     evidence: Evidence = _live(default_factory=dict)  # noqa: RUF009
 
     phase_shares: Mapping[str, float] = _live(default_factory=dict)  # of wall time, over the same steps as `mfu`
+    overdue_share: float | None = _live()  # of the time in the rates: that by which the next step is overdue
     step_number: int = 0  # the trainer's own, or else the updates since this training began
 
     # For the record, and their layout may change too. The tallies are of "all" steps, and of those of the "warm_up".

@@ -51,7 +51,11 @@ BESIDE_THE_ADAPTERS = (
     ("PyTorch", "`convolution_backward` and a hook on its nodes, during an audit", "To see which gradients it makes"),
     ("PyTorch", "`Optimizer.__init__` and `launch_agent`, for good, under `run`", "To start the agent with no code"),
     ("W&B", "`Run._finish` and `ServiceConnection.teardown`, under `log_to`", "To log once more before a run closes"),
-    ("TensorBoard", "`__init__`, `add_scalar` and `close` of `SummaryWriter`, under `log_to`", "To find the writer"),
+    (
+        "TensorBoard",
+        "`SummaryWriter`'s `__init__`, `close` and `add_*` of scalars, under `log_to`",
+        "To find the writer",
+    ),
     ("MLflow", "`ActiveRun`, and the client's `log_*` and `set_terminated`, under `log_to`", "To find the run"),
     ("Ray", "`ray.init`, for good, under `run`", "To say when the workers are out of reach"),
 )

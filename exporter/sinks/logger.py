@@ -35,8 +35,8 @@ class LoggerSink(PushSink):
     def __init__(self, source: Source) -> None:
         super().__init__(source, TICK_SECONDS)
         self._patcher, self._is_watching = Patcher(), True
-        self._ended_run: Callable[[], Snapshot] | None = None
-        self._logged: tuple[int, int] | None = None  # the run's number and its steps
+        self._ended_run: Snapshot | None = None
+        self._logged: dict[int, int] = {}  # the steps of the process's own run and of the latest, by their numbers
         self._began = self._logged_at = time.monotonic()
 
     @classmethod
@@ -77,13 +77,16 @@ class LoggerSink(PushSink):
         self.source.snapshot()  # which on the training thread collects the steps that the device has finished
         self.push_now()
 
-    def on_run_end(self, read: Callable[[], Snapshot]) -> None:
-        self._ended_run = read
+    def on_run_end(self, last: Snapshot) -> None:
+        """Now, before the next trial opens a run of its own."""
+        self._ended_run = last
+        self.push_now()
 
     def push(self, snapshot: Snapshot, intervals: list[IntervalRecord], is_last: bool) -> None:
         ended, self._ended_run, now = self._ended_run, None, time.monotonic()
         if ended is not None:
-            self._log(ended(), is_last=False)
+            self._log(ended, is_last=False)
+            snapshot = snapshot if is_last else ended
         # They come more often at first, so that a short run has a curve too.
         spacing = min(MAX_SPACING_SECONDS, (now - self._began) / 5) - TICK_SECONDS / 2
         if is_last or self.is_urged or now - self._logged_at > spacing:
@@ -91,12 +94,13 @@ class LoggerSink(PushSink):
 
     def _log(self, snapshot: Snapshot, is_last: bool) -> None:
         values = {PREFIX + name: value for name, value in logged_values(snapshot).items()}
-        if not values or (snapshot.run_number, snapshot.steps) == self._logged:
+        # A run that another has interrupted has lost its step number until it goes on.
+        if not (values and snapshot.step_number) or snapshot.steps == self._logged.get(snapshot.run_number):
             return
         self._logged_at = time.monotonic()
         if self.write(values, snapshot.step_number):
-            self._logged = snapshot.run_number, snapshot.steps
-        elif self._logged is None and (is_last or snapshot.wall_seconds > PATIENCE_SECONDS):
+            self._logged = {0: self._logged.get(0, 0), snapshot.run_number: snapshot.steps}
+        elif not self._logged and (is_last or snapshot.wall_seconds > PATIENCE_SECONDS):
             self._miss_run(snapshot)
 
     def _miss_run(self, snapshot: Snapshot) -> None:

@@ -1,5 +1,6 @@
 """Lines on rank 0's standard output."""
 
+import os
 import sys
 
 from ..runtime.stderr import unwritten_text_dropped
@@ -13,8 +14,15 @@ class StdoutSink(LoggerSink):
     def write(self, values: dict[str, float], step: int) -> bool:
         if self.source.identify().rank == 0:
             figures = " ".join(f"{name.removeprefix(PREFIX)}={value:.4g}" for name, value in values.items())
-            with unwritten_text_dropped("stdout"):
-                sys.stdout.write(f"mfu-exporter: step={step} {figures}\n")
+            line = f"mfu-exporter: step={step} {figures}\n"
+            if (stream := sys.stdout) is None:
+                return True
+            if stream is sys.__stdout__:
+                # Past its buffer, whose lock Python needs in order to exit, in case nobody reads the pipe.
+                os.write(stream.fileno(), line.encode())
+            else:
+                with unwritten_text_dropped("stdout"):
+                    stream.write(line)
         return True
 
 

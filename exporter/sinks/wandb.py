@@ -13,7 +13,7 @@ class WandbSink(LoggerSink):
     component, clients = "wandb", ("wandb",)
     watches = (
         ("wandb.sdk.wandb_run", "Run._finish", "on_finish"),
-        ("wandb.sdk.lib.service.service_connection", "ServiceConnection.teardown", "on_finish"),  # as Python exits
+        ("wandb.sdk.lib.service.service_connection", "ServiceConnection.teardown", "on_exit"),
     )
 
     def __init__(self, source: Source) -> None:
@@ -21,9 +21,13 @@ class WandbSink(LoggerSink):
         self._defined: tuple[object, set[str]] = None, set()  # a run, and the names that it has been told of
         self._finished: object = None
 
-    def on_finish(self, *_: Any, **__: Any) -> None:
-        self.before_closing()
-        self._finished = _open_run()
+    def on_finish(self, run: Any, /, *_: Any, **__: Any) -> None:
+        if run is not None and run is _open_run():
+            self.before_closing()
+            self._finished = run
+
+    def on_exit(self, *_: Any, **__: Any) -> None:
+        self.on_finish(_open_run())
 
     def write(self, values: dict[str, float], step: int) -> bool:
         if (run := _open_run()) is None or run is self._finished:

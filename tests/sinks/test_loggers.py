@@ -1,8 +1,11 @@
 """`log_to`, with the real clients, offline."""
 
+import fcntl
 import json
+import os
 import re
 import struct
+import subprocess
 import sys
 
 import pytest
@@ -11,9 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import SummaryWriter
 
 import exporter
+from exporter.core.logged import logged_values
 from exporter.sinks import logger
 from tests.support.models import Loop, mlp
-from tests.support.processes import cli, eventually, python, run
+from tests.support.processes import cli, environment, eventually, python, run
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", "WANDB_CONSOLE": "off"}
 OFFLINE |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
@@ -119,6 +123,7 @@ import wandb
 exporter.start(log_to="wandb", peak_flops=1e9)
 for steps in (12, 8):
     with wandb.init() as theirs, exporter.run(f"{steps} steps"):
+        wandb.init(reinit="create_new", dir="aside").finish()
         train(steps, lambda step: theirs.log({"loss": 1}, step=step, commit=True))
         print(theirs.step)
 """
@@ -206,3 +211,35 @@ def test_a_full_standard_output_does_not_change_the_exit_code():
 def test_a_wrong_option_raises_at_once(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         exporter.start(**options)
+
+
+def test_a_pipe_that_nobody_reads_does_not_keep_the_process_alive():
+    code = LOOP + "exporter.start(log_to='stdout', peak_flops=1e9); train(6)"
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "wb", buffering=0) as pipe:
+        pipe.write(bytes(fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)))
+        done = subprocess.run(
+            [sys.executable, "-c", code], stdout=pipe, env=environment(PYTHONUNBUFFERED=""), timeout=90
+        )
+    assert done.returncode == 0
+
+
+def test_each_trial_of_a_sweep_ends_in_its_own_writer_though_none_is_closed(tmp_path):
+    loop, writers = Loop(mlp(), log_to="tensorboard"), []
+    for steps in (3, 4, 5):
+        with exporter.run(str(steps)):
+            writers += [SummaryWriter(tmp_path / f"{steps} {use}") for use in ("train", "validation")]
+            train(loop, steps)
+            writers[-2].add_hparams({"steps": steps}, {"loss": 1})
+    exporter.stop()
+    logged = {folder.name: max(scalars(folder).get("efficiency/mfu", [0])) for folder in tmp_path.iterdir()}
+    assert {name: step for name, step in logged.items() if step} == {"3 train": 3, "4 train": 4, "5 train": 5}
+    for writer in writers:
+        writer.close()
+
+
+def test_the_last_point_leaves_out_the_time_since_its_step():
+    loop = train(Loop(mlp()), 5)
+    at_the_step = loop.agent.snapshot().mfu
+    idle = eventually(lambda: (now := loop.agent.snapshot()).mfu < at_the_step / 2 and now)
+    assert logged_values(idle)["mfu"] == pytest.approx(at_the_step)
