@@ -40,7 +40,8 @@ def test_a_hook_point_that_is_gone_costs_one_warning(tmp_path, files):
         import torch, exporter
 
         model = torch.nn.Linear(8, 8)
-        agent, optimizer = exporter.start(model, peak_flops=1e12), torch.optim.SGD(model.parameters(), lr=0)
+        agent = exporter.start(model, peak_flops=1e12, summary=False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
         import safetensors{".torch" * len(files)}
         for _ in range(3):
             model(torch.ones(2, 8)).sum().backward()

@@ -45,7 +45,7 @@ def chart_of(summary: Summary, width: int, height: int) -> str:
 
     gaps = [(before["last_step"], after["began"]) for before, after in pairwise(summary["launches"])]
     drops = [(drop["began"], drop["ended"]) for drop in summary["drops"]]
-    series = [("restart", level(*gap, levels[-1])) for gap in gaps if gap[0] < gap[1]]
+    series = [("restart", level(*gap, levels[-1])) for gap in gaps if gap[0] < gap[1] and summary["restarts"]]
     series += [("drop", level(*drop, levels[-1])) for drop in drops]
     for _, own in groupby(points, lambda point: point["launch"]):
         series.append(("line", [xy for each in own for xy in level(each["began"], each["ended"], each[measure])]))

@@ -16,7 +16,7 @@ from ..runtime.stderr import say
 from ..settings import Settings
 from . import sentences
 from .rank_history import RankHistory
-from .summary import summarise
+from .summary import LACKING, summarise
 
 PEERS_SECONDS = 1.0  # that rank 0 waits for the other ranks of its host to end
 LEAST_PART = 0.01
@@ -39,6 +39,7 @@ def closing_lines(ranks: list[Snapshot], settings: Settings) -> list[str]:
         f"  {sentences.totals(summary)}",
         f"  {heading}: " + ", ".join(f"{part} {percent(share)}" for part, share in parts if share >= LEAST_PART),
         f"  top finding: {sentences.top_finding(summary)}",
+        *(f"  {note}" for note in summary["notes"] if not note.startswith(LACKING)),  # which the first line says
     ]
     if settings.record is not None and not ranks[0].run_number:
         lines.append(f"  for all ranks and restarts: mfu-exporter summary {shlex.quote(str(settings.record))}")

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
+from operator import attrgetter
 from statistics import quantiles, stdev
 
 import numpy as np
@@ -28,6 +29,7 @@ class Stretch:
     seconds: float  # of training
     tally: Tally
     is_warm_up: bool
+    training: int  # its number in the process
 
 
 @dataclass(frozen=True)
@@ -50,16 +52,17 @@ def _stretches(launch: Launch, number: int, most: int) -> list[Stretch]:
     times, sums = own[:, 0], own[:, 1:].copy()
     rated = [rank for rank in launch.ranks.values() if rank.total.get("promised_flops")] or [first]
     sums *= first in rated
+    trainings = own[:, 1 + COUNTERS.index("new_trainings")].astype(int).tolist()
     for points in (rank.points() for rank in rated if rank is not first):
         sums[1:] += np.column_stack([np.interp(times[1:], points[:, 0], column) for column in points[:, 1:].T])
-    grown, seconds = np.diff(sums, axis=0).clip(0), np.diff(own[:, 1 + COUNTERS.index("seconds")])
-    return [
-        Stretch(number, began, ended, spent, dict(zip(COUNTERS, row, strict=True)), not index and steady_from > 0)
-        for index, (began, ended, spent, row) in enumerate(
-            zip(times[:-1].tolist(), times[1:].tolist(), seconds.tolist(), grown.tolist(), strict=True)
-        )
-        if spent > 0 and row[COUNTERS.index("seconds")] > 0
-    ]
+    grown, seconds = np.diff(sums, axis=0).clip(0), np.diff(own[:, 1 + COUNTERS.index("seconds")]).tolist()
+    stretches = []
+    for index, (began, ended) in enumerate(pairwise(times.tolist())):
+        tally = dict(zip(COUNTERS, grown[index].tolist(), strict=True))
+        is_warm_up = (not index and steady_from > 0) or trainings[index] != trainings[index + 1]
+        if seconds[index] > 0 and tally["seconds"] > 0:
+            stretches.append(Stretch(number, began, ended, seconds[index], tally, is_warm_up, trainings[index + 1]))
+    return stretches
 
 
 def stretches_of(launches: list[Launch]) -> list[Stretch]:
@@ -89,8 +92,13 @@ def relative_error(stretches: list[Stretch]) -> float | None:
 
 
 def drops_of(stretches: list[Stretch]) -> list[Drop]:
+    """Each training of a process has a usual pace of its own."""
+    steady = sorted((each for each in stretches if not each.is_warm_up), key=attrgetter("training"))
+    return [drop for _, own in groupby(steady, attrgetter("training")) for drop in _drops(list(own))]
+
+
+def _drops(steady: list[Stretch]) -> list[Drop]:
     """The usual pace is that of the best quarter, so that a drop may last for most of the run."""
-    steady = [each for each in stretches if not each.is_warm_up]
     if len(steady) < LEAST_BATCHES:
         return []
     paces = _paces([each.tally for each in steady])

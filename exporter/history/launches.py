@@ -45,6 +45,11 @@ class Launch:
         failed = [(rank.rank, rank.end) for rank in self.ranks.values() if rank.end and rank.end.failure]
         return min(failed, key=lambda each: each[1].timestamp, default=None)
 
+    def is_restart_of(self, before: "Launch") -> bool:
+        """It is none if the same process has only begun another run of the same name."""
+        then, now = ((each.host, each.pid, each.process_started) for each in (before.first.setup, self.first.setup))
+        return then != now or now[2] is None
+
     def state(self, is_last: bool) -> str:
         if self.first_failure:
             return "failed"

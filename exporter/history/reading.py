@@ -17,7 +17,7 @@ MAX_LINE_BYTES = 1 << 20
 # Intervals hold totals, so a sample of them gives the same sums, and a history that is as fine as a chart.
 MOST_SAMPLED, LEAST_SAMPLED, ALL_SAMPLED = 512, 16, 1 << 18
 _ROUTINE = (b'{"kind":"interval",', b'{"kind":"alive",')
-_DECODER: msgspec.json.Decoder[Row] = msgspec.json.Decoder(AnyRow)
+_DECODER: msgspec.json.Decoder[Row] = msgspec.json.Decoder(AnyRow, strict=False)  # which takes 5.0 for 5
 
 
 class _Version(msgspec.Struct):
@@ -79,7 +79,7 @@ def read_record(path: Path) -> Record:
 
 def _decoded(line: bytes) -> Row | None:
     try:
-        return _DECODER.decode(line.removeprefix(codecs.BOM_UTF8))
+        return _DECODER.decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
 
@@ -88,9 +88,9 @@ def _read_file(path: Path, sampled: int) -> tuple[RankHistory | None, str]:
     try:
         with path.open("rb") as file:
             lines = iter(partial(file.readline, MAX_LINE_BYTES), b"")
-            first = next(filter(bytes.strip, lines), b"")
+            first = next(filter(bytes.strip, lines), b"").removeprefix(codecs.BOM_UTF8)
             with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                if (version := msgspec.json.decode(first, type=_Version).version) > VERSION:
+                if (version := msgspec.json.decode(first, type=_Version, strict=False).version) > VERSION:
                     raise ValueError(f"{path} is in version {version} of the format. Upgrade mfu-exporter to read it")
             if not isinstance(setup := _decoded(first), Setup):
                 return None, "is left out, since it does not begin with a line of UTF-8 JSON that holds the set-up."

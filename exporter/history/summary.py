@@ -12,6 +12,7 @@ from .rank_history import RankHistory, Tally, added
 
 Summary = dict[str, Any]
 MAX_DROPS = 8
+LACKING = "The totals lack"
 LEAST_OVERLAP_SECONDS = 5.0
 SAME_THROUGHOUT = {"model": "model", "device": "device", "convention": "convention", "peak_dtype": "peak's precision"}
 
@@ -87,13 +88,17 @@ def _notes(launches: list[Launch], histories: list[RankHistory]) -> list[str]:
     if short := [launch for launch in launches if len(launch.ranks) < launch.first.world_size]:
         missing = sorted(set(range(short[-1].first.world_size)) - short[-1].ranks.keys())
         when = f" in {len(short)} of {len(launches)} launches" * (len(launches) > 1)
-        notes.append(f"The totals lack {rank_list(missing)}, of which nothing was recorded{when}.")
+        notes.append(f"{LACKING} {rank_list(missing)}, of which nothing was recorded{when}.")
     if any(after.began < before.last_step_at - LEAST_OVERLAP_SECONDS for before, after in pairwise(launches)):
         notes.append("Two launches ran at the same time, and are added up. Give each job a folder of its own.")
-    unrated = [each for each in histories if each.setup.unavailable or not each.total.get("promised_flops")]
+    unrated = [each for each in histories if each.is_partly_rated or not each.total.get("promised_flops")]
     if unrated and any(each.total.get("promised_flops") for each in histories):
         where, reason = rank_list(sorted({each.rank for each in unrated})), unrated[-1].setup.unavailable
-        notes.append(f"MFU leaves out some steps of {where}, where it was absent ({reason or 'unknown'}).")
+        notes.append(f"MFU leaves out some steps of {where}, where it was absent" + f" ({reason})" * bool(reason) + ".")
+    if more := max(each.last.new_trainings for each in histories):
+        notes.append(
+            f"One process trained {more + 1:.0f} times, and all are added up. exporter.run() keeps them apart."
+        )
     for label, name in SAME_THROUGHOUT.items():
         # Under a pipeline each rank has its own model.
         compared = [launch.first for launch in launches] if label == "model" else histories
@@ -108,7 +113,8 @@ def summarise(histories: list[RankHistory]) -> Summary:
     ranks, last = by_rank(launches), launches[-1].first.setup
     everything, (total, steady) = added(*(each.total for each in histories)), _rated(histories)
     training = sum(launch.seconds for launch in launches) or 1e-9
-    between = sum(max(0.0, after.began - before.last_step_at) for before, after in pairwise(launches))
+    gaps = [after.began - before.last_step_at for before, after in pairwise(launches) if after.is_restart_of(before)]
+    between, is_partial = sum(max(0.0, gap) for gap in gaps), any(each.is_partly_rated for each in histories)
     stretches, mfu = course.stretches_of(launches), shares.mfu_of(total)
     incidents = incidents_of(launches, stretches)
     is_estimate = any(each.setup.info.get("flops_source") == "estimate" for each in histories)
@@ -126,7 +132,7 @@ def summarise(histories: list[RankHistory]) -> Summary:
         "wall_seconds": training + between,
         "training_seconds": training,
         "restart_seconds": between,
-        "restarts": len(launches) - 1,
+        "restarts": len(gaps),
         "ranks": len(ranks),
         "world_size": max(each.world_size for each in histories),
         "gpu_hours": sum(_gpus(each.setup) * each.last.seconds for each in histories) / 3600,
@@ -134,7 +140,7 @@ def summarise(histories: list[RankHistory]) -> Summary:
         "peak_flops_per_second": last.peak_flops_per_second,
         "options": last.options,
         "versions": last.versions,
-        "breakdown": shares.breakdown(total, steady),
+        "breakdown": {} if is_partial else shares.breakdown(total, steady),
         "time_shares": shares.time_shares(total, steady),
         "findings": [finding.as_json() for finding in causes_of(ranks, incidents, training, between)],
         "drops": _drops(stretches, incidents),

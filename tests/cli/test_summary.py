@@ -167,3 +167,11 @@ def test_users_text_cannot_drive_the_terminal(command, tmp_path):
     job_with_a_slowdown(tmp_path, location="\x1b[2J.py:1 [red]f", run="\x1b]0;x\x07", info={"model": "\x1b[31m"})
     shown = command("summary", tmp_path).out
     assert "\x1b" not in shown and "[red]f" in shown
+
+
+def test_another_model_in_the_same_process_is_no_drop(command, tmp_path):
+    file = RankFile(tmp_path).train(20)
+    file.totals["new_trainings"] = 1
+    file.train(10, compute=2.0)
+    job = command.json("summary", tmp_path)
+    assert not job["drops"] and "trained 2 times" in job["notes"][0]

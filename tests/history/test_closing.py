@@ -1,5 +1,7 @@
 """The lines that rank 0 prints when a run ends."""
 
+import time
+
 import pytest
 import torch
 
@@ -62,3 +64,13 @@ def test_rank_0_alone_prints_and_covers_its_host(tmp_path):
     printed = run(*torchrun(2), tmp_path / "job.py", GLOO_SOCKET_IFNAME="lo").stderr
     assert printed.count("These figures") == 1 and "the whole job, on 2 ranks" in printed and "25 samples" in printed
     assert "cover only rank 0 of 16, on this host" in python(JOB, RANK=0, WORLD_SIZE=16).stderr
+
+
+def test_an_mfu_of_only_some_steps_says_so_and_splits_no_peak(capsys):
+    exporter.start(peak_flops=1e9)
+    for flops in (1e6, None, None, 1e6):
+        with exporter.step(flops=flops), exporter.phase("data"):
+            time.sleep(0.05)
+    exporter.stop()
+    printed = capsys.readouterr().err
+    assert "MFU leaves out some steps of rank 0" in printed and "where the time went" in printed
