@@ -15,12 +15,11 @@ class StdoutSink(LoggerSink):
         if self.source.identify().rank == 0:
             figures = " ".join(f"{name.removeprefix(PREFIX)}={value:.4g}" for name, value in values.items())
             line = f"mfu-exporter: step={step} {figures}\n"
-            if (stream := sys.stdout) is None:
-                return True
-            if stream is sys.__stdout__:
+            stream = sys.stdout
+            if stream is sys.__stdout__ and stream is not None:
                 # Past its buffer, whose lock Python needs in order to exit, in case nobody reads the pipe.
                 os.write(stream.fileno(), line.encode())
-            else:
+            elif stream is not None:
                 with unwritten_text_dropped("stdout"):
                     stream.write(line)
         return True
