@@ -81,7 +81,7 @@ WHOLE = json.dumps({"traceEvents": kernel("gemm", 0, 5)}).encode()
     ("contents", "cause"),
     [
         (WHOLE[:-9], "not a whole Chrome trace"),
-        (gzip.compress(WHOLE)[:-12], "gzip data is damaged"),
+        (gzip.compress(WHOLE, mtime=0)[:-12], "gzip data is damaged"),
         (b"", "not a whole Chrome trace"),
         (b'{"loss": 1}', "traceEvents"),
         (b'{"traceEvents": []}', "no kernels and no operators"),
