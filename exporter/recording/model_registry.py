@@ -82,6 +82,10 @@ class ModelRegistry:
     def roots(self) -> list[nn.Module]:
         return [root for reference in self._roots if (root := reference()) is not None]
 
+    def is_another(self, model: nn.Module) -> bool:
+        """Whether it is new, and not the first."""
+        return bool(self._roots) and not any(known is model for known in self.roots())
+
     @one_look()
     def add(self, model: nn.Module, parameters: set[int] | None) -> None:
         """Tracks `model`. Its parts that hold any of `parameters` are trained; with None, all of them are."""

@@ -368,7 +368,7 @@ class Recorder:
 
     def track(self, model: nn.Module) -> None:
         with self._errors.guard("discovery"):
-            if not any(known is model for known in self.models.roots()):
+            if self.models.is_another(model):
                 self.trainings.begin()
             self.models.add(model, None)
 
