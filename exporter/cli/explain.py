@@ -51,7 +51,7 @@ def _traced_ranks(paths: list[Path]) -> list[Snapshot]:
     for path in paths:
         files = sorted({*path.glob("*.json"), *path.glob("*.json.gz")}) if path.is_dir() else [path]
         if not files:
-            raise ValueError(f"{path} holds no record, and no traces, whose names end in .json or .json.gz")
+            raise ValueError(f"{path} holds no traces, whose names end in .json or .json.gz, and no record")
         for file in files:
             try:
                 profile = analyse(file)

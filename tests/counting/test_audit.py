@@ -319,7 +319,7 @@ for step in range(8):
     optimizer.step()
 assert not agent.snapshot().errors
 """
-    stderr = python(code).stderr
+    stderr = python(code, MFU_EXPORTER_SUMMARY=0).stderr
     assert "RecordFunction" not in stderr and len(stderr.splitlines()) <= 3
 
 

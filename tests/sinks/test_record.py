@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -67,6 +68,7 @@ def test_named_runs_have_a_folder_each_whatever_they_are_called(tmp_path):
     for steps, name in enumerate(("plain", "../up", ".._up", "界" * 256, "plain"), 1):
         with exporter.run(name):
             train(loop, steps)
+        time.sleep(0.01)  # the latest is told by the millisecond
     exporter.stop()
     jobs = [summary_of(read(folder)) for folder in tmp_path.glob("sweep/*")]
     assert {job["run"]: job["steps"] for job in jobs} == {"plain": 6, "../up": 2, ".._up": 3, "界" * 256: 4}

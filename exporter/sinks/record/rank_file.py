@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from contextlib import suppress
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ class RankFile:
 
     def __init__(self, folder: Path, first: Snapshot, settings: Settings) -> None:
         self._began, self._options = snapshot_rows.began_at(first), _options(settings)
-        when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self._began))
+        when = f"{datetime.fromtimestamp(self._began, timezone.utc):%Y%m%dT%H%M%S.%f}"[:-3] + "Z"
         self._path = folder / f"rank-{first.rank:05}-{when}-{secrets.token_hex(4)}.jsonl"
         self._process_started = psutil.Process().create_time()
         self._written: dict[type[Row], Any] = {}  # the latest row of each kind
