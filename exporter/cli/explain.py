@@ -132,7 +132,7 @@ def _blind_spots(ranks: list[Snapshot], is_live: bool) -> list[str]:
 
 def _explained(paths: list[Path], addresses: list[str], profile: bool) -> dict[str, Any]:
     if paths:
-        from ..history.reading import is_record
+        from ..history.folders import is_record
 
         if records := list(filter(is_record, paths)):
             if paths[1:]:

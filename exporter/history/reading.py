@@ -10,7 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from ..core.run_record import FILE_PATTERN, RUN_FOLDER_PREFIX, VERSION, AnyRow, Interval, Row, Setup
+from ..core.run_record import FILE_PATTERN, VERSION, AnyRow, Interval, Row, Setup
+from .folders import files_in, named_runs
 from .rank_history import RankHistory
 
 MAX_LINE_BYTES = 1 << 20
@@ -33,31 +34,19 @@ class Record:
     notes: list[str] = field(default_factory=list)
 
 
-def _files_in(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob(FILE_PATTERN) if file.is_file())
-
-
-def _named_runs(folder: Path) -> list[Path]:
-    return [each for each in folder.glob(f"{RUN_FOLDER_PREFIX}*") if each.is_dir() and _files_in(each)]
-
-
-def is_record(path: Path) -> bool:
-    return bool(_files_in(path) or _named_runs(path)) if path.is_dir() else path.match(FILE_PATTERN)
-
-
 def read_record(path: Path) -> Record:
     """Raises ValueError, with the cause."""
     if not path.exists():
         raise ValueError(f"{path} does not exist. It is made at the first step of a job with the option `record`")
     if not (path.is_dir() or path.is_file()):
         raise ValueError(f"{path} is neither a record's folder nor one of its files")
-    notes, named = [], _named_runs(path) if path.is_dir() else []
-    if named and not _files_in(path):
-        path = max(named, key=lambda each: max(file.name.split("-")[2:3] for file in _files_in(each)))
+    notes, named = [], named_runs(path) if path.is_dir() else []
+    if named and not files_in(path):
+        path = max(named, key=lambda each: max(file.name.split("-")[2:3] for file in files_in(each)))
         notes += [f"This is {path.name}, the latest of {len(named)} named runs. Each has a folder."] * (len(named) > 1)
     elif named:
         notes.append(f"The runs that were named with exporter.run() are not included. They are in {path}/run-*.")
-    files = _files_in(path) if path.is_dir() else [path]
+    files = files_in(path) if path.is_dir() else [path]
     if not files:
         raise ValueError(f"{path} holds no record, whose files are named {FILE_PATTERN}")
 
