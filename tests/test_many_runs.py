@@ -12,6 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 import exporter
 from exporter.integrations.transformers import MFUCallback
+from tests.support.lightning_mlp import LightningMLP
 from tests.support.models import MLP_SAMPLE, PEAK, Loop, llama, mlp, t_flops, tokens
 from tests.support.processes import Scrape
 
@@ -138,18 +139,7 @@ def test_a_second_trainer_logs_its_own_mfu(tmp_path, same_model):
 
 
 def test_the_time_between_two_fits_of_lightning_is_not_billed():
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = mlp()
-
-        def training_step(self, batch):
-            return self.model(batch).sum()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0)
-
-    agent, billed = exporter.start(module := Module(), peak_flops=PEAK), 0
+    agent, billed = exporter.start(module := LightningMLP(), peak_flops=PEAK), 0
     for rows in (8, 2):
         time.sleep(GAP)
         began = time.perf_counter()

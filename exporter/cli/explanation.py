@@ -6,15 +6,14 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from ..core.words import clean, percent, rank_list, scaled
+from ..core.words import clean, percent, scaled, whereabouts
 from .output import bars, table
 
 MAX_KERNEL_NAME, MAX_WIDTH, INDENT = 60, 100, " " * 6
 
 
 def headline(finding: dict[str, Any]) -> Text:
-    where = f" on {rank_list(finding['ranks'])}" if finding["ranks"] else ""
-    where += f", at {finding['location']}" if finding["location"] else ""
+    where = whereabouts(finding["ranks"], finding["location"])
     return Text.assemble(f"{finding['lost_ratio']:4.0%}  ", (finding["cause"].replace("_", " "), "bold"), clean(where))
 
 

@@ -5,10 +5,11 @@ from statistics import fmean
 from typing import Any
 
 from ..core.evidence import DEVICE_TIME_KINDS, device_time_shares
+from ..core.phases import FLOP_PARTS, WAIT_PARTS
 from ..core.snapshot import Snapshot
 from ..diagnosis.findings import findings_of
 from .nodes import ask_all, snapshots_at
-from .scrape import FLOP_PARTS, WAIT_PARTS, Rank, ScrapeWindow, scrape
+from .scrape import Rank, ScrapeWindow, scrape
 
 TOP_FINDINGS = 3
 # The parts of "where the peak went" that already account for some of each kind's time.

@@ -6,13 +6,11 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core.phases import LOSS_OF_PEAK_PHASES
+from ..core.phases import FLOP_PARTS, LOSS_OF_PEAK_PHASES, WAIT_PARTS
 from .nodes import reading
 
 WINDOW_SECONDS = 60.0
 TREND_POINTS = 40
-WAIT_PARTS = ("communication", "bubble")
-FLOP_PARTS = {"useful": "model_flops", "padding": "padding_flops", "recomputation": "recomputed_flops"}
 
 
 @dataclass

@@ -33,3 +33,6 @@ INFERENCE_PHASES = tuple(phase.name for phase in TABLE if phase.is_inference)
 STATE_PHASES = tuple(phase.name for phase in TABLE if phase.is_state)
 LOSS_OF_PEAK_PHASES = tuple(phase.name for phase in TABLE if phase.is_loss_of_peak)
 PAUSE_PHASES = tuple(phase.name for phase in TABLE if phase.is_pause)
+# The other parts of "where the peak went": those that are counters of FLOPs, and those that are waits.
+FLOP_PARTS = {"useful": "model_flops", "padding": "padding_flops", "recomputation": "recomputed_flops"}
+WAIT_PARTS = ("communication", "bubble")

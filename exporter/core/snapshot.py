@@ -117,6 +117,11 @@ def without_live_fields(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, **_NOT_LIVE)
 
 
+def memory_capacity(snapshot: Snapshot) -> float:
+    """The bytes of the rank's smallest GPU, or 0 if that is unknown."""
+    return min((gpu.get("memory_capacity_bytes", 0) for gpu in snapshot.gpus.values()), default=0)
+
+
 def counters_only(snapshot: Snapshot) -> Snapshot:
     """What is still true of a rank or a run that has ended."""
     return replace(snapshot, **_NOT_LIVE, unavailable=None, peak_flops_per_second=None, devices=None)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .run_record import TIME_PARTS, VERSION, End, Findings, Interval, Setup, WarmUp
-from .snapshot import ENDED_STATES, Snapshot
+from .snapshot import ENDED_STATES, Snapshot, memory_capacity
 
 _PASSING_REASONS = ("warming_up", "idle")
 _DIGITS = {"promised_flops": 11, "padding_flops": 8, "recomputed_flops": 8}  # the counts of work stay exact
@@ -66,7 +66,7 @@ def findings_row_of(snapshot: Snapshot, timestamp: float) -> Findings:
         stall=evidence.get("stall"),
         fusable_optimizer=evidence.get("fusable_optimizer", False),
         allows_tf32=evidence.get("allows_tf32", False),
-        memory_bytes=min((gpu.get("memory_capacity_bytes", 0) for gpu in snapshot.gpus.values()), default=0) or None,
+        memory_bytes=memory_capacity(snapshot) or None,
         peak_memory_bytes=snapshot.allocator_peak_bytes,
     )
 

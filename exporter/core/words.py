@@ -60,3 +60,8 @@ def rank_list(numbers: list[int]) -> str:
     ranges = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
     shown = ranges[:MAX_RANK_RANGES] + ["..."] * (len(ranges) > MAX_RANK_RANGES)
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(shown)}"
+
+
+def whereabouts(ranks: list[int] | None, location: str | None) -> str:
+    """To follow a cause, as in " on rank 1, at train.py:88 upload"."""
+    return (f" on {rank_list(ranks)}" if ranks else "") + (f", at {location}" if location else "")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..core.evidence import COMPILING
-from ..core.snapshot import Snapshot
+from ..core.snapshot import Snapshot, memory_capacity
 from ..devices.peaks import table_peak
 
 SPARE_MEMORY_SHARE = 0.5  # of the device's, that tensors never use
@@ -70,8 +70,7 @@ def _of_model_time(rank: Snapshot, share: float | None) -> float | None:
 
 
 def _recomputation(rank: Snapshot) -> float | None:
-    capacity = min((gpu.get("memory_capacity_bytes", 0) for gpu in rank.gpus.values()), default=0)
-    is_roomy = 0 < (rank.allocator_peak_bytes or 0) < (1 - SPARE_MEMORY_SHARE) * capacity
+    is_roomy = 0 < (rank.allocator_peak_bytes or 0) < (1 - SPARE_MEMORY_SHARE) * memory_capacity(rank)
     return _of_model_time(rank, rank.recomputation_share) if is_roomy else None
 
 

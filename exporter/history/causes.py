@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from ..core.evidence import AWAITING_RANKS, Evidence
+from ..core.phases import WAIT_PARTS
 from ..core.run_record import TIME_PARTS
 from ..core.snapshot import Snapshot
 from ..core.words import duration
@@ -60,7 +61,7 @@ def as_snapshot(histories: list[RankHistory]) -> Snapshot:
         info=setup.info,
         gpus={"": {"memory_capacity_bytes": seen.memory_bytes}} if seen.memory_bytes else {},
         allocator_peak_bytes=int(seen.peak_memory_bytes or 0),
-        wait_shares={part: shares[part] for part in ("communication", "bubble")} if shares["bubble"] else {},
+        wait_shares={part: shares[part] for part in WAIT_PARTS} if shares["bubble"] else {},
         evidence=evidence,
     )
 

@@ -50,7 +50,7 @@ def _stretches(launch: Launch, number: int, most: int) -> list[Stretch]:
     picked = np.linspace(steady_from, len(own) - 1, min(most + 1, len(own) - steady_from)).round().astype(int)
     own = own[np.unique([0, *picked])]
     times, sums = own[:, 0], own[:, 1:].copy()
-    rated = [rank for rank in launch.ranks.values() if rank.total.get("promised_flops")] or [first]
+    rated = [rank for rank in launch.ranks.values() if rank.is_rated] or [first]
     sums *= first in rated
     trainings = own[:, 1 + COUNTERS.index("new_trainings")].astype(int).tolist()
     for points in (rank.points() for rank in rated if rank is not first):

@@ -124,12 +124,16 @@ class RankHistory:
         return since(self.total, self.total if self.warm_up is None else tally_of(self.warm_up))
 
     @property
+    def is_rated(self) -> bool:
+        """Whether it had an MFU at any time."""
+        return bool(self.last.promised_flops)
+
+    @property
     def is_partly_rated(self) -> bool:
         """Whether it had an MFU for only some of its time. A profile's time is left out of that by design."""
-        promised = self.total.get("promised_flops")
         whole = self.last.seconds * min((each.peak_flops_per_second or 0) for each in self.setups)
-        is_short = self.profiled is None and (promised or 0) < RATED_SHARE * whole
-        return bool(promised) and (is_short or any(each.unavailable for each in self.setups))
+        is_short = self.profiled is None and (self.last.promised_flops or 0) < RATED_SHARE * whole
+        return self.is_rated and (is_short or any(each.unavailable for each in self.setups))
 
     def points(self) -> NDArray[np.float64]:
         """From the start on, a row for each known moment: its time, then the `COUNTERS`, with 0 for unknown."""

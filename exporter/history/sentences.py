@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from ..core.words import PART_NAMES, duration, how_counted, percent, rank_list, scaled
+from ..core.words import PART_NAMES, duration, how_counted, percent, scaled, whereabouts
 from .summary import Summary
 
 DROP_HEADINGS = ("drop after", "lasted", "lost", "cause")
@@ -72,10 +72,7 @@ def culprit(finding: dict[str, Any]) -> str:
     """Of a finding, or of a drop."""
     if finding["cause"] is None:
         return f"more time in {PART_NAMES.get(finding['part'], finding['part'])}"
-    where = f" on {rank_list(finding['ranks'])}" if finding["ranks"] else ""
-    return str(
-        finding["cause"].replace("_", " ") + where + (f", at {finding['location']}" if finding["location"] else "")
-    )
+    return str(finding["cause"]).replace("_", " ") + whereabouts(finding["ranks"], finding["location"])
 
 
 def cost(finding: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ SAME_THROUGHOUT = {"model": "model", "device": "device", "convention": "conventi
 
 def _rated(histories: list[RankHistory]) -> tuple[Tally, Tally]:
     """All the steps and the steady ones, of the ranks that have an MFU, or of all if none has."""
-    rated = [each for each in histories if each.total.get("promised_flops")] or histories
+    rated = [each for each in histories if each.is_rated] or histories
     return added(*(each.total for each in rated)), added(*(each.steady for each in rated))
 
 
@@ -91,8 +91,8 @@ def _notes(launches: list[Launch], histories: list[RankHistory]) -> list[str]:
         notes.append(f"{LACKING} {rank_list(missing)}, of which nothing was recorded{when}.")
     if any(after.began < before.last_step_at - LEAST_OVERLAP_SECONDS for before, after in pairwise(launches)):
         notes.append("Two launches ran at the same time, and are added up. Give each job a folder of its own.")
-    unrated = [each for each in histories if each.is_partly_rated or not each.total.get("promised_flops")]
-    if unrated and any(each.total.get("promised_flops") for each in histories):
+    unrated = [each for each in histories if each.is_partly_rated or not each.is_rated]
+    if unrated and any(each.is_rated for each in histories):
         where, reason = rank_list(sorted({each.rank for each in unrated})), unrated[-1].setup.unavailable
         notes.append(f"MFU leaves out some steps of {where}, where it was absent" + f" ({reason})" * bool(reason) + ".")
     if more := max(each.last.new_trainings for each in histories):

@@ -138,19 +138,11 @@ def test_lightnings_mlflow_run_is_found_though_none_is_active(tmp_path):
     code = """
 import lightning
 from lightning.pytorch.loggers import MLFlowLogger
-
-class Module(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.model = mlp()
-    def training_step(self, batch):
-        return self.model(batch).sum()
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0)
+from tests.support.lightning_mlp import LightningMLP
 
 exporter.start(log_to=["mlflow"], peak_flops=1e9)
 trainer = lightning.Trainer(max_epochs=1, logger=MLFlowLogger(), enable_checkpointing=False, accelerator="cpu")
-trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(7, 16)))
+trainer.fit(LightningMLP(), torch.utils.data.DataLoader(torch.ones(7, 16)))
 """
     python(LOOP + code, **offline(tmp_path))
     (logged,) = mlflow_runs(tmp_path)
