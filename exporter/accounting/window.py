@@ -23,7 +23,6 @@ class WindowBucket:
     begins_cycle: bool = False  # so it holds that one step alone
     steps: float = 0
     seconds: float = 0.0
-    compute_seconds: float = 0.0
     rollout_seconds: float = 0.0
     update_seconds: float = 0.0  # all but rollouts, other forwards without gradients, and checkpoints
     flops: float = 0.0
@@ -34,8 +33,12 @@ class WindowBucket:
     waits: Waits = field(default_factory=Waits)
     phase_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
 
+    @property
+    def compute_seconds(self) -> float:
+        return sum(self.phase_seconds[phase] for phase in COMPUTE_PHASES)
 
-_TIMES = ("seconds", "compute_seconds", "rollout_seconds", "update_seconds")
+
+_TIMES = ("seconds", "rollout_seconds", "update_seconds")
 _ADDED = ("steps", *_TIMES, "flops", "padding_flops", "recomputed_flops", "tokens", "samples")
 
 
@@ -78,7 +81,6 @@ class Window:
         sums.longest = max(sums.longest, *group.durations)
         sums.steps += len(group.durations)
         sums.seconds += seconds
-        sums.compute_seconds += compute_seconds
         sums.rollout_seconds += rollout_seconds
         sums.update_seconds += seconds - idle_seconds - sum(phases[each] for each in (*INFERENCE_PHASES, "checkpoint"))
         sums.flops += work.flops or 0

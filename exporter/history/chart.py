@@ -28,13 +28,9 @@ def _without_scripts(root: Any) -> Any:
     return root
 
 
-def measure_of(summary: Summary) -> str:
-    return "steps_per_second" if summary["mfu"] is None else "mfu"
-
-
 def chart_of(summary: Summary, width: int, height: int) -> str:
     """An SVG with none of the user's text in it."""
-    measure, start = measure_of(summary), summary["launches"][0]["began"]
+    measure, start = "steps_per_second" if summary["mfu"] is None else "mfu", summary["launches"][0]["began"]
     points = [point for point in summary["history"] if point[measure] is not None]
     span = max([1e-3, *(each["ended"] - start for each in (*points, *summary["drops"]))])
     _, unit, unit_name = next(each for each in _UNITS if span >= each[0])

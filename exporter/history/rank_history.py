@@ -12,7 +12,6 @@ from ..core import snapshot_rows
 from ..core.run_record import (
     COUNTERS,
     MAX_FINDINGS_SECONDS,
-    Alive,
     End,
     Findings,
     Interval,
@@ -65,7 +64,6 @@ class RankHistory:
         self.stalls: list[Episode] = []
         self.profiled: Profiled | None = None
         self.end: End | None = None
-        self.alive: Alive | None = None
         self._points: list[NDArray[np.float64]] = []
 
     @classmethod
@@ -96,8 +94,6 @@ class RankHistory:
                 self._add_findings(row)
             case Profiled():
                 self.profiled = row
-            case Alive():
-                self.alive = row
             case End():
                 self.end = row
 

@@ -86,7 +86,8 @@ class LoggerSink(PushSink):
         ended, self._ended_run, now = self._ended_run, None, time.monotonic()
         if ended is not None:
             self._log(ended, is_last=False)
-            snapshot = snapshot if is_last else ended
+            if not is_last:
+                return
         # They come more often at first, so that a short run has a curve too.
         spacing = min(MAX_SPACING_SECONDS, (now - self._began) / 5) - TICK_SECONDS / 2
         if is_last or self.is_urged or now - self._logged_at > spacing:

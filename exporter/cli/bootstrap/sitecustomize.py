@@ -55,10 +55,11 @@ class _PrivateName:
 
 def _start_with_first_optimizer(module: Any) -> None:
     original, tried = module.Optimizer.__init__, set()
-    started: list[Any] = []
+    api: Any = None  # once it has been started
 
     @functools.wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal api
         original(self, *args, **kwargs)
         # A spawned worker runs the script's top level again, without training.
         importing = "multiprocessing" in sys.modules and hasattr(
@@ -72,8 +73,8 @@ def _start_with_first_optimizer(module: Any) -> None:
                 with suppress(OSError):
                     os.write(2, f"mfu-exporter: not started in {sys.executable}: {error!r}\n".encode(errors="replace"))
             else:
-                started.append(_agent_module("api"))
-        for api in started[:1]:
+                api = _agent_module("api")
+        if api is not None:
             api.expect(self)
 
     module.Optimizer.__init__ = __init__
