@@ -1,7 +1,6 @@
 """The few lines that rank 0 prints when a run ends."""
 
 import json
-import os
 import select
 import shlex
 import socket
@@ -11,7 +10,7 @@ from contextlib import suppress
 from ..core.snapshot import Snapshot
 from ..core.words import clean, percent, rank_list
 from ..runtime import local_socket
-from ..runtime.identity import Identity
+from ..runtime.identity import Identity, ranks_on_this_host
 from ..runtime.stderr import say
 from ..settings import Settings
 from . import sentences
@@ -20,7 +19,6 @@ from .summary import LACKING, summarise
 
 PEERS_SECONDS = 1.0  # that rank 0 waits for the other ranks of its host to end
 LEAST_PART = 0.01
-_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
 def _scope(numbers: list[int], world_size: int) -> str:
@@ -85,8 +83,7 @@ class ClosingSummary:
             self._listener.close()
 
     def _peers(self, own: Snapshot) -> list[Snapshot]:
-        sizes = (os.environ.get(name, "") for name in _LOCAL_SIZES)
-        expected = min(own.world_size, next((int(size) for size in sizes if size.isdecimal()), own.world_size)) - 1
+        expected = min(own.world_size, ranks_on_this_host() or own.world_size) - 1
         peers: dict[int, Snapshot] = {}
         deadline = time.monotonic() + PEERS_SECONDS
         while self._listener is not None and len(peers) < expected and _is_ready(self._listener, deadline):

@@ -14,7 +14,9 @@ _RANK_VARIABLES = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("LOCAL_RANK", "WORLD_SIZE"),
 )
-_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
+_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+_LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_SLURM_OWN_STEPS = 0xFFFFFFF0  # numbers from here on stand for the batch script and its like
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Identity:
     rank: int = 0
     world_size: int = 1
     job: str | None = None  # the same for the ranks of one launch; None for a process that is alone
+    slurm_job: str = ""  # as scancel takes it: 41, or 41_3 in an array, and then .0 for a step
 
 
 def _number(variable: str) -> int | None:
@@ -46,8 +49,33 @@ def _from_environment() -> tuple[int, int] | None:
         if (rank := _number(rank_variable)) is not None:
             if rank_variable == "LOCAL_RANK":
                 rank += (_number("NODE_RANK") or 0) * (_number("LOCAL_WORLD_SIZE") or 0)
-            return rank, max(_number(size_variable) or 1, rank + 1)
+            size = max(_number(size_variable) or 1, rank + 1)
+            # Every process of a batch script is task 0 of 1, and they are no ranks of one job.
+            return None if (rank_variable, size) == ("SLURM_PROCID", 1) else (rank, size)
     return None
+
+
+def ranks_on_this_host() -> int | None:
+    return next(filter(None, map(_number, _LOCAL_SIZE_VARIABLES)), None)
+
+
+def _slurm_job() -> str:
+    job, array, task = map(_number, ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"))
+    if job is None:
+        return ""
+    name = str(job) if array is None or task is None else f"{array}_{task}"
+    step, tasks = _number("SLURM_STEP_ID"), _number("SLURM_STEP_NUM_TASKS") or 1
+    # A job can be started as one step for each node. Its ranks must then agree on a name without the step.
+    size = next((_number(size) or 1 for rank, size in _RANK_VARIABLES if _number(rank) is not None), 1)
+    spans_steps = size > tasks * (ranks_on_this_host() or 1)
+    return name if step is None or step >= _SLURM_OWN_STEPS or spans_steps else f"{name}.{step}"
+
+
+def _scheduler_name() -> str:
+    name, task = os.environ.get("SLURM_JOB_NAME"), _number("SLURM_ARRAY_TASK_ID")
+    if name and task is not None:
+        return f"{name}_{task}"
+    return next(filter(None, map(os.environ.get, RUN_VARIABLES)), "default")
 
 
 def as_label(text: str) -> str:
@@ -57,12 +85,13 @@ def as_label(text: str) -> str:
 
 def identify(run: str | None, known: Identity | None = None) -> Identity:
     """Asked again as the run goes on, since ranks can be assigned after `start()`. What was `known` is kept."""
-    run = as_label(run or next(filter(None, map(os.environ.get, RUN_VARIABLES)), "default"))
+    run, slurm_job = as_label(run or _scheduler_name()), _slurm_job()
     place = _from_torch() or (None if known and known.job else _from_environment())
     if place is None:
-        return known or Identity(run)
-    job = known.job if known and known.job else "\0".join([run, *(os.environ.get(name, "") for name in _JOB_VARIABLES)])
-    return Identity(run, *place, job)
+        return known or Identity(run, slurm_job=slurm_job)
+    job = known and known.job
+    job = job or "\0".join([run, slurm_job, *(os.environ.get(name, "") for name in _JOB_VARIABLES)])
+    return Identity(run, *place, job, slurm_job)
 
 
 def in_pod() -> bool:
