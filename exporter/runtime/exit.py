@@ -8,12 +8,18 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .signals import stop_signal_behind, stop_signal_in_hand
+
 
 def failure_of(error: BaseException | None) -> str | None:
     """How a process that ends with this exception has failed, or None if it has not."""
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return None
+    if stop_signal := stop_signal_behind(error):
+        return stop_signal
     if isinstance(error, SystemExit):
-        return f"exit code {int(error.code) if isinstance(error.code, int) else 1}" if error.code else None
-    return None if error is None else type(error).__name__
+        return f"exit code {int(error.code) if isinstance(error.code, int) else 1}"
+    return type(error).__name__
 
 
 def _last_unhandled() -> tuple[int, int]:
@@ -28,7 +34,7 @@ class ExitWatcher:
     def __init__(self) -> None:
         self._on_end: Callable[[], None] | None = None
         self._earlier_error = _last_unhandled()
-        self._exit: SystemExit | None = None
+        self._exit: str | None = None  # the failure that the last call of `sys.exit` stands for
         self._exit_at = 0.0
         self._real_exit = sys.exit
 
@@ -48,7 +54,8 @@ class ExitWatcher:
         @functools.wraps(real_exit)
         def exit(status: Any = None, /) -> None:
             if threading.current_thread() is threading.main_thread():
-                self._exit, self._exit_at = SystemExit(status), time.time()
+                failure = failure_of(SystemExit(status))
+                self._exit, self._exit_at = failure and (stop_signal_in_hand() or failure), time.time()
             real_exit(status)
 
         self._installed = exit
@@ -66,6 +73,7 @@ class ExitWatcher:
         error = sys.exc_info()[1]
         if error is None and not hasattr(sys, "ps1"):  # a notebook or a prompt outlives its errors
             is_fatal = _last_unhandled() != self._earlier_error and not threading.main_thread().is_alive()
-            exited = self._exit if self._exit_at > (last_step_at or 0) else None  # or else it was caught
-            error = (getattr(sys, "last_value", None) if is_fatal else None) or exited
+            error = getattr(sys, "last_value", None) if is_fatal else None
+            if error is None and self._exit_at > (last_step_at or 0):  # or else it was caught
+                return self._exit, False
         return failure_of(error), isinstance(error, KeyboardInterrupt)

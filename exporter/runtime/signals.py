@@ -2,12 +2,16 @@
 
 import inspect
 import signal
+import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from types import FrameType
+
+# With these a scheduler ends a job, or warns that it soon will.
+_STOP_SIGNALS = {each.value: each.name for each in signal.Signals if each.name in ("SIGTERM", "SIGUSR1", "SIGUSR2")}
 
 
 def _code_of(handler: object) -> object:
@@ -17,21 +21,39 @@ def _code_of(handler: object) -> object:
     return getattr(function, "__code__", None)
 
 
-def _is_signal_handler(frame: FrameType, interrupted: FrameType) -> bool:
+def _signal_handled_by(frame: FrameType, interrupted: FrameType) -> int | None:
     """A handler is passed the frame that it interrupts. One that has deleted its arguments is still registered."""
     arguments = inspect.getargvalues(frame)
     values = [arguments.locals.get(name) for name in arguments.args]
     if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
         values += rest
-    if any(isinstance(number, int) and following is interrupted for number, following in pairwise(values)):
-        return True
-    return any(_code_of(signal.getsignal(number)) is frame.f_code for number in signal.valid_signals())
+    passed = (number for number, following in pairwise(values) if isinstance(number, int) and following is interrupted)
+    registered = (number for number in signal.valid_signals() if _code_of(signal.getsignal(number)) is frame.f_code)
+    return next(chain(passed, registered), None)
+
+
+def _signal_in(frames: Sequence[FrameType]) -> int | None:
+    return next(filter(None, (_signal_handled_by(frame, interrupted) for interrupted, frame in pairwise(frames))), None)
+
+
+def _frames_of(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def stop_signal_in_hand() -> str | None:
+    """The name of the scheduler's signal whose handler is running now, if one is."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return _STOP_SIGNALS.get(_signal_in(frames[::-1]) or 0)
+
+
+def stop_signal_behind(error: BaseException) -> str | None:
+    """The name of the scheduler's signal whose handler raised it, if one did."""
+    return _STOP_SIGNALS.get(_signal_in(_frames_of(error)) or 0)
 
 
 def raise_if_from_signal_handler(error: BaseException) -> None:
     """Python runs a handler inside whatever code is running, the agent's too. What it raises is the program's."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if any(_is_signal_handler(frame, interrupted) for interrupted, frame in pairwise(frames)):
+    if _signal_in(_frames_of(error)) is not None:
         raise error
 
 
