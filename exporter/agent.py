@@ -148,6 +148,7 @@ class LiveAgent(Agent):
             "process": process,
             "evidence": self._watcher.evidence if run is self.runs.open[-1] else {},
             "errors": dict(self.errors.counts),
+            "mfu_floor": self.settings.mfu_floor,
         }
 
     def step(self, seq_lens: Any, tokens: Any, flops: Any) -> AbstractContextManager[None]:

@@ -4,18 +4,23 @@ import ipaddress
 import json
 import math
 import os
+import re
+import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from .core.labels import checked_alerts, checked_labels
 from .devices.peaks import checked_dtype
 from .flops.conventions import convention_named
 from .runtime.errors import ErrorReporter
 from .runtime.identity import in_pod
 
 DEFAULT_PORT = 21400
+HOST_NETWORK_PORTS = 22000  # and the next 999
+LINGER_SECONDS = 20.0
 MAX_RUN_LENGTH = 256
 PARALLEL_KINDS = ("tensor", "pipeline", "context", "expert")
 PROFILE_MODES = ("off", "request", "drop")
@@ -23,13 +28,29 @@ LOGGERS = ("wandb", "tensorboard", "mlflow", "stdout", "auto")
 DEFAULT_PROFILE_STEPS, MAX_PROFILE_STEPS = 3, 100
 
 
+def _default_port() -> int:
+    """Pods that share the host's network need a port each. The chart's PodMonitor works out the same one."""
+    digits = re.findall("[0-9]", os.environ.get("MFU_EXPORTER_POD_UID", ""))[:3]
+    return HOST_NETWORK_PORTS + int("".join(digits)) if len(digits) == 3 else DEFAULT_PORT
+
+
+def _default_address() -> str:
+    if not in_pod():
+        return "127.0.0.1"
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
 @dataclass(frozen=True)
 class Settings:
     """The options of one agent, checked and with their defaults."""
 
-    port: int = DEFAULT_PORT
-    address: str = field(default_factory=lambda: "0.0.0.0" if in_pod() else "127.0.0.1")
+    port: int = field(default_factory=_default_port)
+    address: str = field(default_factory=_default_address)
+    targets_dir: Path | None = None
     run: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    muted_alerts: tuple[str, ...] = ()
+    mfu_floor: float | None = None
     convention: str = "masked"
     peak_flops: float | None = None
     peak_dtype: str | None = None
@@ -44,7 +65,7 @@ class Settings:
     log_to: tuple[str, ...] = ()
     summary: bool = True
     otlp: bool | None = None  # None: as the OTEL_* variables say
-    linger_seconds: float = field(default_factory=lambda: 20.0 if in_pod() else 0.0)
+    linger_seconds: float = 0.0
     disabled: bool = False
 
 
@@ -128,7 +149,11 @@ def _parse_parallelism(text: str) -> Any:
 OPTIONS: dict[str, tuple[Callable[[str], Any], Callable[[str, Any], Any]]] = {
     "port": (int, _in_range(Integral, 0, 65536, "a whole number from 0 to 65535")),
     "address": (str, _address),
+    "targets_dir": (str, _folder),
     "run": (str, _text),
+    "labels": (str, checked_labels),
+    "muted_alerts": (str, checked_alerts),
+    "mfu_floor": (float, _in_range(Real, 0, 1, "a share of the peak below 1, such as 0.3")),
     "convention": (str, lambda _, value: convention_named(value).name),
     "peak_flops": (float, _in_range(Real, 1e6, 1e20, "in FLOP/s, such as 989e12")),
     "peak_dtype": (str, checked_dtype),
@@ -160,6 +185,8 @@ def read_settings(arguments: Mapping[str, Any], errors: ErrorReporter) -> Settin
                 values[name] = check(name, parse(text))
             except (TypeError, ValueError) as error:
                 errors.warn(variable, f"{variable} is ignored: {error}")
+    if in_pod() or "targets_dir" in values:  # where Prometheus is sure to be watching
+        values.setdefault("linger_seconds", LINGER_SECONDS)
     return Settings(**values)
 
 

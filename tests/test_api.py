@@ -1,4 +1,5 @@
 import dataclasses
+import socket
 
 import pytest
 
@@ -38,6 +39,15 @@ def test_importing_and_counting_need_neither_torch_nor_transformers():
         {"parallelism": {"tensors": 2}},
         {"parallelism": {"tensor": 0}},
         {"linger_seconds": -1},
+        {"labels": "team"},
+        {"labels": {"team": 3}},
+        {"labels": {"my team": "nlp"}},
+        {"labels": "rank=3"},
+        {"labels": {"team": "x" * 300}},
+        {"labels": {f"label_{number}": "x" for number in range(17)}},
+        {"muted_alerts": "TrainingStaled"},
+        {"mfu_floor": 30},
+        {"targets_dir": ""},
         {"trace": "no"},
         {"meter_provider": object()},
     ],
@@ -75,12 +85,17 @@ def test_disabled_gives_an_inert_agent(monkeypatch):
 
 def test_defaults_outside_and_inside_a_pod(monkeypatch):
     monkeypatch.delenv("MFU_EXPORTER_PORT")
-    outside = read_settings({}, ErrorReporter())
+    outside, listed = (read_settings(given, ErrorReporter()) for given in ({}, {"targets_dir": "targets"}))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "x")
     inside = read_settings({}, ErrorReporter())
-    assert [(s.port, s.address, s.linger_seconds) for s in (outside, inside)] == [
+    monkeypatch.setenv("MFU_EXPORTER_POD_UID", "a0b4c7d1-9f2e-4c11-8a55-0123456789ab")
+    on_host = read_settings({}, ErrorReporter())
+    everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    assert [(s.port, s.address, s.linger_seconds) for s in (outside, listed, inside, on_host)] == [
         (21400, "127.0.0.1", 0),
-        (21400, "0.0.0.0", 20),
+        (21400, "127.0.0.1", 20),
+        (21400, everywhere, 20),
+        (22047, everywhere, 20),
     ]
 
 
@@ -88,3 +103,25 @@ def test_slurm_names_the_run_and_the_rank(monkeypatch):
     for name, value in {"JOB_NAME": "sft-\udcff", "PROCID": "3", "STEP_NUM_TASKS": "8"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert dataclasses.astuple(identify(None))[:3] == ("sft-?", 3, 8)
+
+
+STEP = {"SLURM_STEP_ID": 2, "SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1}
+UNDER_TORCHRUN = STEP | {"RANK": 3, "LOCAL_WORLD_SIZE": 8}
+
+
+@pytest.mark.parametrize(
+    ("variables", "run", "slurm_job"),
+    [
+        ({"SLURM_PROCID": 0}, "sft", "41"),
+        (STEP, "sft", "41.2"),
+        (STEP | {"SLURM_STEP_ID": 4294967290}, "sft", "41"),
+        (STEP | {"SLURM_ARRAY_JOB_ID": 40, "SLURM_ARRAY_TASK_ID": 0}, "sft_0", "40_0.2"),
+        (UNDER_TORCHRUN | {"WORLD_SIZE": 8}, "sft", "41.2"),
+        (UNDER_TORCHRUN | {"WORLD_SIZE": 16, "SLURM_STEP_NUM_TASKS": 2}, "sft", "41.2"),
+        (UNDER_TORCHRUN | {"WORLD_SIZE": 16}, "sft", "41"),  # a step for each node
+    ],
+)
+def test_slurms_tasks_and_steps_stay_apart_unless_they_are_one_job(monkeypatch, variables, run, slurm_job):
+    for name, value in ({"SLURM_JOB_NAME": "sft", "SLURM_JOB_ID": 41} | variables).items():
+        monkeypatch.setenv(name, str(value))
+    assert (identify(None).run, identify(None).slurm_job) == (run, slurm_job)

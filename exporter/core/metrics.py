@@ -8,6 +8,7 @@ from time import time
 from typing import Literal
 
 from .evidence import device_time_shares, hotspots
+from .phases import PAUSE_PHASES
 from .snapshot import Snapshot
 
 Kind = Literal["gauge", "counter", "histogram"]
@@ -49,6 +50,11 @@ def _alive_at(snapshot: Snapshot) -> Points:
     return () if moment is None else (((), moment),)
 
 
+def _data_wait(snapshot: Snapshot) -> Points:
+    training = sum(share for phase, share in snapshot.phase_shares.items() if phase not in PAUSE_PHASES)
+    return (((), snapshot.phase_shares.get("data", 0) / training),) if training > 0 else ()
+
+
 def _gpu(otel_name: str, kind: Kind, unit: str, key: str, help: str) -> Metric:
     def points(snapshot: Snapshot) -> Points:
         return [((uuid,), values[key]) for uuid, values in snapshot.gpus.items() if key in values]
@@ -85,9 +91,12 @@ METRICS = (
     # With a real unit this would share the counter's name, or get its suffix twice.
     _field("training.tokens.per_second", "gauge", "{token_per_second}", "tokens_per_second", "Real tokens a second."),
     _field("training.goodput", "gauge", "1", "goodput", "Share of wall time in forward, backward and optimizer."),
+    Metric("training.data_wait", "gauge", "1",
+           "Share of wall time spent waiting for batches, evaluation and checkpoints apart.", _data_wait),
     _field("training.padding", "gauge", "1", "padding_share", "Share of executed FLOPs spent on padding."),
     _field("training.recomputation", "gauge", "1", "recomputation_share",
            "Share of executed FLOPs spent on recomputation."),
+    _field("training.mfu.floor", "gauge", "1", "mfu_floor", "The run's own floor for TrainingMFULow, if it set one."),
     _field("training.mfu.implausible", "gauge", "", "implausible", "1 while MFU is above what the device can do."),
     Metric("training.mfu.unavailable", "gauge", "", "Present only while MFU is absent, to say why.",
            lambda s: [((s.unavailable,), 1)] if s.unavailable else (), ("reason",)),

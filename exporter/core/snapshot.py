@@ -9,6 +9,7 @@ from .evidence import Evidence
 from .words import how_counted, percent, scaled
 
 ENDED_STATES = ("finished", "failed")
+WITHDRAWN = "withdrawn"  # the last word of a stand-in that makes room for the agent. It is never shown
 STEP_BUCKETS_SECONDS = (0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 256.0)
 
 
@@ -90,6 +91,8 @@ class Snapshot:
     # For the record, and their layout may change too. The tallies are of "all" steps, and of those of the "warm_up".
     run_number: int = 0  # 0 for the process's own run, and from 1 for those of `exporter.run()`
     tallies: Mapping[str, Mapping[str, float]] = _live(default_factory=dict)
+
+    mfu_floor: float | None = _live()  # the option of that name
 
     def _repr_html_(self) -> str:
         """What Jupyter shows."""

@@ -32,6 +32,11 @@ class Source:
     other_runs: Callable[[], list[Snapshot]]  # those that ended lately, then those that enclose the current one
     meter_provider: Any = None
 
+    def labels(self) -> dict[str, str]:
+        """Those of every series, beside `run` and `rank`."""
+        own = {"slurm_job": self.identify().slurm_job, "muted_alerts": ",".join(self.settings.muted_alerts)}
+        return {**self.settings.labels, **{name: value for name, value in own.items() if value}}
+
     def runs_beside(self, current: Snapshot) -> list[Snapshot]:
         """The counters of the latest run of each other name, which must be seen to idle or end, and not to vanish."""
         by_name: dict[str, Snapshot] = {}

@@ -22,16 +22,18 @@ from opentelemetry.sdk.resources import Resource
 from ...core.metrics import STEP_DURATION
 from ...core.snapshot import STEP_BUCKETS_SECONDS, Snapshot
 
+Latest = Callable[[], Snapshot | None]  # gives the snapshot that the collection in progress is made from
+Attributes = Callable[[Snapshot], dict[str, str]]
 
-def _with_histogram(export: Callable[..., Any], latest: Callable[[], Snapshot | None]) -> Callable[..., Any]:
+
+def _with_histogram(export: Callable[..., Any], latest: Latest, attributes: Attributes) -> Callable[..., Any]:
     """The SDK has no observable histogram, and recording each step in one costs more than all else the agent does."""
     began = time.time_ns()
 
     def export_with_histogram(data: MetricsData, *args: Any, **kwargs: Any) -> Any:
         if (snapshot := latest()) is not None:
-            attributes = {"run": snapshot.run, "rank": str(snapshot.rank)}
             totals = snapshot.steps, snapshot.wall_seconds, snapshot.step_counts, STEP_BUCKETS_SECONDS
-            point = HistogramDataPoint(attributes, began, time.time_ns(), *totals, None, None)
+            point = HistogramDataPoint(attributes(snapshot), began, time.time_ns(), *totals, None, None)
             histogram = Histogram([point], AggregationTemporality.CUMULATIVE)
             metric = Metric(STEP_DURATION.otel_name, STEP_DURATION.help, STEP_DURATION.unit, histogram)
             (resource,) = data.resource_metrics
@@ -58,9 +60,7 @@ def otlp_protocol() -> str:
     return protocol
 
 
-def own_provider(latest: Callable[[], Snapshot | None]) -> MeterProvider:
-    """`latest` gives the snapshot that the collection in progress is made from."""
-
+def own_provider(latest: Latest, attributes: Attributes) -> MeterProvider:
     exporter: Any
     if otlp_protocol() == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import metric_exporter as over_grpc
@@ -75,5 +75,5 @@ def own_provider(latest: Callable[[], Snapshot | None]) -> MeterProvider:
         resource = resource.merge(Resource({"service.name": "mfu-exporter"}))
     # With a finite interval the reader runs a thread of its own, which it starts again in every forked child.
     reader = PeriodicExportingMetricReader(exporter, export_interval_millis=math.inf)
-    exporter.export = _with_histogram(exporter.export, latest)
+    exporter.export = _with_histogram(exporter.export, latest, attributes)
     return MeterProvider([reader], resource, shutdown_on_exit=False)

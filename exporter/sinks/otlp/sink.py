@@ -39,8 +39,8 @@ class OtlpSink(PushSink):
         if self._owns_provider:
             from .provider import own_provider
 
-            self._provider = own_provider(lambda: self._shared[1] if self._shared else None)
-        self._pid = os.getpid()
+            self._provider = own_provider(lambda: self._shared[1] if self._shared else None, self._attributes)
+        self._pid, self._labels = os.getpid(), source.labels()
         self._shared: tuple[float, Snapshot] | None = None
         self._beside: list[Snapshot] = []  # the process's other runs, at the same moment
         meter = self._provider.get_meter("mfu-exporter", __version__)
@@ -59,8 +59,9 @@ class OtlpSink(PushSink):
         self._meter = meter
 
     def push(self, snapshot: Snapshot, intervals: list[IntervalRecord], is_last: bool) -> None:
+        self._labels = self.source.labels()
         if not self._owns_provider:  # here, since in a callback the SDK holds a lock that recording may need
-            labels = {"run": snapshot.run, "rank": str(snapshot.rank)}
+            labels = self._attributes(snapshot)
             for interval in intervals:
                 for seconds in interval.step_seconds:
                     self._histogram.record(seconds, labels)
@@ -68,6 +69,9 @@ class OtlpSink(PushSink):
             self._shared = time.monotonic(), snapshot
             with unwritten_text_dropped():  # the SDK logs its failures
                 self._provider.force_flush()
+
+    def _attributes(self, snapshot: Snapshot) -> dict[str, str]:
+        return {"run": snapshot.run, "rank": str(snapshot.rank), **self._labels}
 
     def close(self) -> None:
         if _reporters.get(id(self._meter)) is self:
@@ -86,7 +90,7 @@ class OtlpSink(PushSink):
             if metric is METRICS[0] or not reuse:
                 self._beside = self.source.runs_beside(snapshot)
             for run in (snapshot, *self._beside):
-                common = {"run": run.run, "rank": str(run.rank)}
+                common = self._attributes(run)
                 for labels, value in metric.points(run):
                     yield Observation(float(value), {**common, **dict(zip(metric.labels, labels, strict=True))})
 

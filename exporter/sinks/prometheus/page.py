@@ -1,6 +1,6 @@
 """Snapshots as a page in Prometheus's text format, from a registry of their own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from operator import itemgetter
 
@@ -20,8 +20,8 @@ Series = tuple[int, str, int, tuple[str, ...]]  # (the metric's place on the pag
 class _ZeroValueCollector(Collector):
     """The series, each with the value 0."""
 
-    def __init__(self, metrics: Sequence[Metric], series: list[Series]) -> None:
-        self._metrics, self._series = metrics, series
+    def __init__(self, metrics: Sequence[Metric], series: list[Series], labels: Mapping[str, str]) -> None:
+        self._metrics, self._series, self._labels = metrics, series, labels
 
     def collect(self) -> Iterator[Family]:
         for index, own in groupby(self._series, itemgetter(0)):
@@ -31,9 +31,8 @@ class _ZeroValueCollector(Collector):
                 suffix, names, values = (
                     (labels[0], ("le",), labels[1:]) if metric is STEP_DURATION else ("", metric.labels, labels)
                 )
-                family.add_sample(
-                    metric.name + suffix, {"run": run, "rank": str(rank), **dict(zip(names, values, strict=False))}, 0
-                )
+                common = {**self._labels, "run": run, "rank": str(rank)}
+                family.add_sample(metric.name + suffix, common | dict(zip(names, values, strict=False)), 0)
             yield family
 
 
@@ -43,10 +42,11 @@ class ExpositionRenderer:
 
     def __init__(self, metrics: Sequence[Metric] = METRICS) -> None:
         self._metrics = metrics
-        self._series: list[Series] | None = None
+        self._layout: tuple[list[Series], Mapping[str, str]] | None = None
         self._template = ""
 
-    def render(self, snapshots: Sequence[Snapshot]) -> bytes:
+    def render(self, snapshots: Sequence[Snapshot], common: Mapping[str, str]) -> bytes:
+        """Every series gets the `common` labels."""
         series: list[Series] = []
         values: list[float] = []
         for index, metric in enumerate(self._metrics):
@@ -58,12 +58,12 @@ class ExpositionRenderer:
                 for labels, value in points:
                     series.append((index, snapshot.run, snapshot.rank, labels))
                     values.append(float(value))
-        if series != self._series:
+        if (series, common) != self._layout:
             registry = CollectorRegistry()
-            registry.register(_ZeroValueCollector(self._metrics, series))
+            registry.register(_ZeroValueCollector(self._metrics, series, common))
             lines = generate_latest(registry).decode().replace("%", "%%").split("\n")[:-1]
             self._template = "".join(
                 f"{line}\n" if line[0] == "#" else f"{line.rpartition(' ')[0]} %r\n" for line in lines
             )
-            self._series = series
+            self._layout = series, common
         return (self._template % tuple(values)).encode()
