@@ -19,7 +19,7 @@ SUPPORTED = sys.platform == "linux"
 
 def address_of(job: str, port: int) -> str:
     digest = hashlib.sha256(f"{job}\0{port}".encode(errors="replace")).hexdigest()[:32]
-    return f"\0mfu-exporter/1/{os.geteuid()}/{digest}"
+    return f"\0mfu-exporter/2/{os.geteuid()}/{digest}"
 
 
 def _peer(connection: socket.socket) -> tuple[int, int]:

@@ -3,13 +3,17 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
 import exporter
+from exporter.core.snapshot import Snapshot
 from exporter.runtime import local_socket
 from exporter.runtime.identity import identify
+from exporter.sinks.prometheus.linger import without_doubtful_failure
 from tests.support.processes import Scrape, background, eventually, free_port, python
 
 
@@ -192,3 +196,53 @@ def test_slow_half_open_and_many_scrapers_add_no_thread_and_block_no_one():
 def test_nothing_is_left_on_disk(tmp_path):
     python("import exporter; exporter.start()", RANK=0, WORLD_SIZE=2, TMPDIR=tmp_path, HOME=tmp_path, cwd=tmp_path)
     assert not [path for path in tmp_path.rglob("*") if "torchinductor" not in path.name]
+
+
+def test_every_series_has_the_runs_own_labels(monkeypatch):
+    monkeypatch.setenv("MFU_EXPORTER_LABELS", 'team=x, owner=,model=mine ,team=a "b"\\ 5%=ü,')
+    scrape = Scrape(exporter.start(muted_alerts="trainingstraggler", mfu_floor=0.3).port)
+    common = {"team": 'a "b"\\ 5%=ü', "muted_alerts": "TrainingStraggler", "run": "default", "rank": "0"}
+    assert scrape.all("training_state")[0].labels == common | {"model": "mine", "state": "starting"}
+    assert all(common.items() <= sample.labels.items() for sample in scrape.samples)
+    assert scrape.value("training_mfu_floor_ratio") == 0.3 and not scrape.all("training_info", model="mine")
+
+
+def test_each_of_two_scrapers_sees_the_finish(host):
+    """They have one address and the same headers, and the second comes 2 s after the first."""
+    host.launch(0, MFU_EXPORTER_LINGER_SECONDS=600)
+    host.port_of(0)
+    seen = []
+    for order in ("", "finish"):
+        host.tell(0, order)
+        time.sleep(1)
+        seen.append(Scrape(host.port).states())
+        time.sleep(2)
+        seen.append(Scrape(host.port).states())
+    assert seen == [{0: "training"}] * 2 + [{0: "finished"}] * 2 and host.processes[0].wait(60) == 0
+
+
+def test_a_failure_that_a_cancellation_follows_at_once_is_not_shown():
+    failed = Snapshot("sft", 0, 2, "failed", steps=3, failure="RuntimeError", failure_timestamp=time.time() + 60)
+    earlier = replace(failed, failure_timestamp=time.time() - 2)
+    shown = [without_doubtful_failure(*case) for case in ((failed, 20), (failed, 0), (earlier, 20))]
+    assert [(each.state, each.failure) for each in shown] == [("training", None), *[("failed", "RuntimeError")] * 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "handler", "ending"),
+    [
+        ("SIGTERM", "sys.exit(1)", "failed SIGTERM"),
+        ("SIGUSR1", "1 / 0", "failed SIGUSR1"),
+        ("SIGALRM", "1 / 0", "failed ZeroDivisionError"),
+        ("SIGTERM", "sys.exit(0)", "finished None"),
+    ],
+)
+def test_an_exit_from_the_handler_of_a_schedulers_signal_is_named_after_it(name, handler, ending):
+    code = f"""
+        import atexit, signal, sys, exporter
+        atexit.register(lambda: print(agent.snapshot().state, agent.snapshot().failure))
+        agent = exporter.start()
+        signal.signal(signal.{name}, lambda number, frame: {handler})
+        signal.raise_signal(signal.{name})
+    """
+    assert python(code, check=False).stdout.strip() == ending

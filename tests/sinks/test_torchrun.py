@@ -16,10 +16,16 @@ WAITING = "for a scrape to see which rank failed"
 
 
 @contextmanager
-def job(folder, linger_seconds=600, scraped=True):
+def job(folder, linger_seconds=40, scraped=True):
     port, log, orders = free_port(), folder / "log", folder / "all.order"
     command = (sys.executable, "-m", "exporter", "run", "--", *torchrun(2), "-m", "tests.support.idle_rank", orders)
-    with background(*command, log=log, MFU_EXPORTER_PORT=port, MFU_EXPORTER_LINGER_SECONDS=linger_seconds) as process:
+    with background(
+        *command,
+        log=log,
+        MFU_EXPORTER_PORT=port,
+        MFU_EXPORTER_LINGER_SECONDS=linger_seconds,
+        MFU_EXPORTER_LABELS="team=nlp",
+    ) as process:
         eventually(orders.with_suffix(".port").exists)
         if scraped:
             eventually(lambda: Scrape(port).states() == {0: "training", 1: "training"})
@@ -28,16 +34,19 @@ def job(folder, linger_seconds=600, scraped=True):
 
 
 @pytest.mark.parametrize(("rank", "how"), [(0, signal.SIGKILL), (1, signal.SIGTERM)])
-def test_the_launcher_serves_one_scrape_that_dates_the_killed_rank_first(tmp_path, rank, how):
+def test_the_launcher_serves_every_scraper_a_page_that_dates_the_killed_rank_first(tmp_path, rank, how):
     with job(tmp_path) as running:
         running.ranks[rank].send_signal(how)
         eventually(lambda: WAITING in running.said())
         scrape = Scrape(running.port)
+        assert Scrape(running.port).text == scrape.text
         assert running.launcher.wait(60) == 1 and "ChildFailedError" in running.said()
     assert scrape.states() == {0: "failed", 1: "failed"} and scrape.causes() == {rank: how.name, 1 - rank: "torchrun"}
     killed, sibling = (scrape.value("training_alive_timestamp_seconds", rank=each) for each in (rank, 1 - rank))
     assert killed < sibling - 1
-    assert len(scrape.samples) == 6, "it knows no counters, and must not show them as 0"
+    assert [sample.labels["team"] for sample in scrape.samples] == ["nlp"] * 6, (
+        "it knows no counters, and must not show them as 0"
+    )
 
 
 def test_a_signal_ends_the_wait_and_keeps_the_exit_code(tmp_path):
@@ -81,7 +90,5 @@ def test_who_is_blamed(found, blamed):
     failures = {rank: ProcessFailure(rank, 1, code, "") for rank, code, _ in found}
     for rank, _, second in found:
         failures[rank].timestamp = 1000 + second
-    snapshots = failure_snapshots(
-        failures, LastScrape("127.0.0.1", 1, 20, "sft", 3, running=[0, 1, 2], showed_failure=False)
-    )
+    snapshots = failure_snapshots(failures, LastScrape("127.0.0.1", 1, 20, "sft", 3, [0, 1, 2], False, {}, 0.0))
     assert {each.rank: each.failure for each in snapshots} == dict.fromkeys(range(3), "torchrun") | blamed

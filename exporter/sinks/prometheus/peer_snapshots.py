@@ -7,8 +7,9 @@ from functools import cached_property
 
 import psutil
 
-from ...core.snapshot import ENDED_STATES, Snapshot, counters_only, without_live_fields
+from ...core.snapshot import ENDED_STATES, WITHDRAWN, Snapshot, counters_only, without_live_fields
 
+KILLED = "killed"  # the cause for a rank that left without a word
 STALE_SECONDS = 5.0
 # A death is noticed late. It is dated this much earlier, to come before the errors that it caused in other ranks.
 NOTICE_SECONDS = 3.0
@@ -18,7 +19,7 @@ REJOIN_SECONDS = 5.0  # to report to a new serving rank, for one whose process t
 def departed(snapshot: Snapshot, seconds_ago: float = 0.0) -> Snapshot:
     """Its totals and its fate, without its gauges. A rank that left without saying that it finished has failed."""
     if snapshot.state not in ENDED_STATES:
-        snapshot = replace(snapshot, state="failed", failure="killed", failure_timestamp=time.time() - seconds_ago)
+        snapshot = replace(snapshot, state="failed", failure=KILLED, failure_timestamp=time.time() - seconds_ago)
     return counters_only(snapshot)
 
 
@@ -73,11 +74,13 @@ class PeerSnapshots:
 
     def inherit(self, known: list[Snapshot], running: list[tuple[int, Snapshot]]) -> None:
         """From a serving rank that has gone: itself and those that went before it, and the others with their pids."""
+        known = [snapshot for snapshot in known if snapshot.state != WITHDRAWN]
         self._knows_of_failure = any(snapshot.failure for snapshot in known)
         self.gone = {snapshot.rank: self._departed(snapshot) for snapshot in known}
         # Ranks that end in good order do so together, and their last word may have gone to it unread.
         if any(snapshot.state not in ENDED_STATES for snapshot in known):
             now = time.monotonic()
+            running = [(pid, each) for pid, each in running if each.state != WITHDRAWN]
             self._missing = {each.rank: _Missing(each, pid, self._departed(each), now) for pid, each in running}
 
     def _departed(self, snapshot: Snapshot) -> Snapshot:
@@ -92,7 +95,7 @@ class PeerSnapshots:
         return is_first
 
     def leave(self, peer: object) -> None:
-        if report := self._reports.pop(peer, None):
+        if (report := self._reports.pop(peer, None)) and report.snapshot.state != WITHDRAWN:
             self.gone[report.snapshot.rank] = self._departed(report.snapshot)
 
     def running(self) -> list[tuple[int, Snapshot]]:
@@ -118,6 +121,6 @@ class PeerSnapshots:
             live[snapshot.rank] = snapshot
         live[own.rank] = own
         self.gone = {rank: snapshot for rank, snapshot in self.gone.items() if rank not in live}
-        snapshots = [snapshot for _, snapshot in sorted({**self.gone, **live}.items())]
+        snapshots = [snapshot for _, snapshot in sorted({**self.gone, **live}.items()) if snapshot.state != WITHDRAWN]
         self._knows_of_failure = any(snapshot.failure for snapshot in snapshots)
         return snapshots

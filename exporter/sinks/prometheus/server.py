@@ -5,6 +5,7 @@ import selectors
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -13,8 +14,10 @@ from ...runtime import local_socket
 from ...runtime.stderr import say
 from ..interface import Sink, Source
 from .http import Endpoint
+from .linger import ScrapeTimes, with_scrape, without_doubtful_failure
 from .page import CONTENT_TYPE, ExpositionRenderer
 from .peer_snapshots import PeerSnapshots
+from .targets import TargetEntry, reachable_at
 from .torchrun import LauncherClient
 
 TICK_SECONDS = 1.5
@@ -29,23 +32,24 @@ class NodeMetricsServer(Sink):
 
     component = "serving"
 
-    def __init__(self, source: Source) -> None:
-        settings = source.settings
-        self._scraped = False
+    def __init__(self, source: Source, announce: Callable[[str], object] = say) -> None:
+        settings, self._announce = source.settings, announce
+        self._scrape_times: ScrapeTimes | None = None
         self._final_state_scraped = threading.Event()
         self._settings, self._errors = settings, source.errors
-        self._identify, self._snapshot = source.identify, source.snapshot
+        self._identify, self._snapshot, self._labels = source.identify, source.snapshot, source.labels
         self._selector = selectors.DefaultSelector()
         page = ExpositionRenderer()
         self._endpoint = Endpoint(
             self._selector,
             {
-                "/metrics": (CONTENT_TYPE, lambda: page.render(self._scrape())),
+                "/metrics": (CONTENT_TYPE, lambda: page.render(self._scrape(), self._labels())),
                 "/snapshots": ("application/json", self._snapshots_as_json),
             },
         )
         self._peers, self._runs_beside = PeerSnapshots(), source.runs_beside
         self._launcher = LauncherClient(settings.linger_seconds)
+        self._entry = settings.targets_dir and TargetEntry(settings.targets_dir, source.errors)
         self._job: str | None = None
         self._listener: socket.socket | None = None  # while leading
         self._followers: list[socket.socket] = []
@@ -60,6 +64,8 @@ class NodeMetricsServer(Sink):
 
     def start(self) -> None:
         self._selector.register(self._woken, selectors.EVENT_READ, self._on_wake)
+        if self._entry:
+            self._entry.start()
         self._join()
         self._thread.start()
 
@@ -73,9 +79,8 @@ class NodeMetricsServer(Sink):
 
     def stop(self, may_linger: bool) -> None:
         try:
-            if may_linger and self._settings.linger_seconds and self._scraped:
-                self._wake()
-                self._final_state_scraped.wait(self._settings.linger_seconds)
+            if may_linger and self._settings.linger_seconds and self._scrape_times:
+                self._linger(self._scrape_times, self._settings.linger_seconds)
         finally:
             self._stopped = True
             if self._thread.is_alive():
@@ -83,6 +88,14 @@ class NodeMetricsServer(Sink):
                 self._thread.join(JOIN_SECONDS)
             if not self._thread.is_alive():
                 self.abandon()
+            if self._entry:
+                self._entry.stop()
+
+    def _linger(self, earlier: ScrapeTimes, seconds: float) -> None:
+        deadline, for_the_others = time.monotonic() + seconds, earlier.seconds_for_the_others(seconds)
+        self._wake()
+        if self._final_state_scraped.wait(seconds):
+            time.sleep(max(0.0, min(for_the_others, deadline - time.monotonic())))
 
     def abandon(self) -> None:
         # A forked child must not unregister, since it shares the parent's selector.
@@ -121,10 +134,12 @@ class NodeMetricsServer(Sink):
         if not self._stopped and self._identify().job != self._job:
             self._endpoint.close()
             self.port = None
+            if self._entry:
+                self._entry.point_to(None)
             self._join()
         if self._leader is not None:
             self._report_to(self._leader)
-        elif self._settings.port not in (0, self.port) and not self._stopped:
+        elif self._settings.port not in (0, self.port) and not (self._stopped or self._entry):
             with suppress(OSError):  # whoever held the port may have gone
                 self._listen(self._settings.port)
 
@@ -178,25 +193,26 @@ class NodeMetricsServer(Sink):
         except OSError:
             self._address = "127.0.0.1"
             self._listen(0)
-        self._errors.warn(
-            "port",
-            f"{problem}, so port {self.port} serves meanwhile. Choose with start(port=...) or MFU_EXPORTER_PORT.",
-        )
+        if not self._entry or self._address != self._settings.address:  # with an entry, any port is found
+            advice = "Choose with start(port=...) or MFU_EXPORTER_PORT."
+            self._errors.warn("port", f"{problem}, so port {self.port} serves meanwhile. {advice}")
 
     def _listen(self, port: int) -> None:
         self.port, self._needs_broadcast = self._endpoint.listen(self._address, port), True
-        host = socket.gethostname() if self._address in ("0.0.0.0", "::") else self._address
-        say(f"serving http://{f'[{host}]' if ':' in host else host}:{self.port}/metrics")
+        if self._entry:
+            self._entry.point_to((self._address, self.port))
+        self._announce(f"serving http://{reachable_at(self._address, self.port)}/metrics")
 
     def _scrape(self) -> list[Snapshot]:
         self._hear_followers()
         self._served = self._snapshot()
-        snapshots = self._peers.with_own(self._served)
+        linger_seconds = self._settings.linger_seconds
+        snapshots = [without_doubtful_failure(each, linger_seconds) for each in self._peers.with_own(self._served)]
         ended = [snapshot.rank for snapshot in snapshots if snapshot.state in ENDED_STATES]
         self._needs_broadcast = True  # a successor must start from totals no lower than these
-        self._scraped, self._ended_and_scraped = True, ended
+        self._scrape_times, self._ended_and_scraped = with_scrape(self._scrape_times), ended
         with self._errors.guard("launcher"):
-            self._launcher.tell(self._address, self.port, snapshots)
+            self._launcher.tell(self._address, self.port, snapshots, self._labels(), self._scrape_times.first)
         return snapshots + self._runs_beside(self._served) + self._peers.other_runs()
 
     def _snapshots_as_json(self) -> bytes:
@@ -210,7 +226,7 @@ class NodeMetricsServer(Sink):
             known = [vars(snapshot) for snapshot in (*self._peers.gone.values(), self._served or self._snapshot())]
             news: dict[str, Any] = {
                 "port": self.port,
-                "scraped": self._scraped,
+                "scraped": self._scrape_times,
                 "ended": self._ended_and_scraped,
                 "known": known,
             }
@@ -248,7 +264,7 @@ class NodeMetricsServer(Sink):
         if encoded is not None:
             news = json.loads(encoded)
             self.port, self._leader_news = news["port"], news
-            self._scraped |= news["scraped"]
+            self._scrape_times = ScrapeTimes(*news["scraped"]) if news["scraped"] else self._scrape_times
             if self._identify().rank in news["ended"] and self._snapshot().state in ENDED_STATES:
                 self._final_state_scraped.set()
         if gone:

@@ -24,6 +24,7 @@ from ...core.snapshot import ENDED_STATES, Snapshot
 from ...runtime import local_socket
 from ...runtime.stderr import say
 from .http import Endpoint
+from .linger import JITTER_SECONDS
 from .page import CONTENT_TYPE, ExpositionRenderer
 from .peer_snapshots import NOTICE_SECONDS
 
@@ -41,6 +42,8 @@ class LastScrape:
     world_size: int
     running: list[int]
     showed_failure: bool
+    labels: dict[str, str]
+    first_scraped_at: float  # on the monotonic clock
 
 
 class LauncherClient:
@@ -50,14 +53,15 @@ class LauncherClient:
         self._linger_seconds, self._token = linger_seconds, os.environ.get(_TOKEN_VARIABLE)
         self._told: LastScrape | None = None
 
-    def tell(self, address: str, port: int | None, scraped: Sequence[Snapshot]) -> None:
-        if not (self._token and self._linger_seconds and port):
+    def tell(
+        self, address: str, port: int | None, scraped: Sequence[Snapshot], labels: dict[str, str], first_at: float
+    ) -> None:
+        if not (self._token and self._linger_seconds and port and scraped):
             return
         running = [snapshot.rank for snapshot in scraped if snapshot.state not in ENDED_STATES]
         failed = any(snapshot.failure for snapshot in scraped)
-        handover = LastScrape(
-            address, port, self._linger_seconds, scraped[0].run, scraped[0].world_size, running, failed
-        )
+        run, world_size = scraped[0].run, scraped[0].world_size
+        handover = LastScrape(address, port, self._linger_seconds, run, world_size, running, failed, labels, first_at)
         if handover != self._told and (channel := local_socket.follow(local_socket.address_of(self._token, 0))):
             with channel:
                 local_socket.send(asdict(handover), channel)
@@ -79,10 +83,8 @@ def _at_exit(listener: socket.socket) -> None:
         failures = getattr(getattr(sys, "last_value", None), "failures", None)  # of an uncaught ChildFailedError
         handovers = list(_handovers(listener))
         # A failure that a scrape has seen came first, even if torchrun found one of its victims sooner.
-        if failures and handovers and not handovers[-1].showed_failure:
-            _serve_once(
-                handovers[-1], ExpositionRenderer(LIFECYCLE_METRICS).render(failure_snapshots(failures, handovers[-1]))
-            )
+        if failures and handovers and not (last := handovers[-1]).showed_failure:
+            _serve(last, ExpositionRenderer(LIFECYCLE_METRICS).render(failure_snapshots(failures, last), last.labels))
 
 
 def _handovers(listener: socket.socket) -> Iterator[LastScrape]:
@@ -118,20 +120,21 @@ def failure_snapshots(failures: Mapping[int, Any], handover: LastScrape) -> list
     ]
 
 
-def _serve_once(handover: LastScrape, page: bytes) -> None:
-    asked = False
+def _serve(handover: LastScrape, page: bytes) -> None:
+    """Until every scraper can have seen it. They come no further apart than the job has been scraped for."""
+    deadline = time.monotonic() + handover.linger_seconds
+    for_the_others = time.monotonic() - handover.first_scraped_at + JITTER_SECONDS
 
     def give_page() -> bytes:
-        nonlocal asked
-        asked = True
+        nonlocal deadline
+        deadline = min(deadline, time.monotonic() + for_the_others)
         return page
 
     routes = {"/metrics": (CONTENT_TYPE, give_page)}
     with selectors.DefaultSelector() as selector, closing(Endpoint(selector, routes)) as endpoint:
         endpoint.listen(handover.address, handover.port)
         say(f"waiting up to {handover.linger_seconds:g} s for a scrape to see which rank failed")
-        deadline = time.monotonic() + handover.linger_seconds
-        while not asked and (seconds := deadline - time.monotonic()) > 0:
+        while (seconds := deadline - time.monotonic()) > 0:
             for key, _ in selector.select(seconds):
                 key.data(key.fileobj)
             endpoint.answer()
