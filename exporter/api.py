@@ -40,7 +40,11 @@ def start(
     *,
     port: int | None = None,
     address: str | None = None,
+    targets_dir: str | os.PathLike[str] | None = None,
     run: str | None = None,
+    labels: Mapping[str, str] | str | None = None,
+    muted_alerts: str | Sequence[str] | None = None,
+    mfu_floor: float | None = None,
     convention: str | None = None,
     peak_flops: float | None = None,
     peak_dtype: str | None = None,
@@ -86,11 +90,16 @@ def start(
                 errors.warn("again", f"the agent is already running, so {', '.join(differing)} stay as they were")
             _agent.track(models)
             return _agent
-        if not settings.disabled:
-            with errors.guard("start"):
+        with errors.guard("start"):
+            from . import standby
+
+            if settings.disabled:
+                standby.give_way()
+            else:
                 from .agent import LiveAgent
 
                 _agent = LiveAgent(settings, errors)
+                standby.give_way()
                 _agent.begin(models, meter_provider)
                 _exit_watcher.watch(stop)
                 for each in _open_runs:

@@ -1,0 +1,167 @@
+"""Starts the agent in a program that never mentions it. Importing this arms the hooks, and loads nothing else.
+
+The agent starts when an optimizer is created, which launchers and workers never do. Until then a launched rank stands
+by, from the import of torch. In torchrun's own process the rank that failed first is reported. A Ray driver is told
+when its workers are out of reach.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from contextlib import suppress
+
+TYPE_CHECKING = False  # importing `typing` would double what this adds to the start of every Python
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+# A project may have its own module called `exporter`, so the agent is loaded under this name unless it is imported.
+PRIVATE_NAME = "_mfu_exporter"
+_SIGNS_OF_A_LAUNCH = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def _is_the_agent(spec: Any) -> bool:
+    folders = getattr(spec, "submodule_search_locations", None) or ()
+    return any(os.path.isfile(os.path.join(folder, "cli", "bootstrap", "sitecustomize.py")) for folder in folders)
+
+
+def _agent_module(name: str) -> Any:
+    imported = _is_the_agent(getattr(sys.modules.get("exporter"), "__spec__", None))
+    return importlib.import_module(f"{'exporter' if imported else PRIVATE_NAME}.{name}")
+
+
+class _PrivateName:
+    """Finds the agent under its private name. Once it is loaded so, importing it as `exporter` gives that same copy."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name == PRIVATE_NAME:
+            # A job that has installed the agent keeps its own version, whatever a cluster injects.
+            installed: Any = None if "exporter" in sys.modules else importlib.util.find_spec("exporter")
+            origin = installed.origin if _is_the_agent(installed) else os.path.join(PACKAGE, "__init__.py")
+            return importlib.util.spec_from_file_location(name, origin)
+        if name.partition(".")[0] != "exporter" or PRIVATE_NAME not in sys.modules:
+            return None
+        if name == "exporter":
+            finders = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+            others = (finder.find_spec(name, path) for finder in finders)
+            is_alias = _is_the_agent(next(filter(None, others), None))
+        else:
+            is_alias = sys.modules.get("exporter") is sys.modules[PRIVATE_NAME]
+        return importlib.machinery.ModuleSpec(name, self) if is_alias else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        sys.modules[module.__name__] = importlib.import_module(PRIVATE_NAME + module.__name__.removeprefix("exporter"))
+
+
+def _is_being_spawned() -> bool:
+    """A spawned worker runs the script's top level again, without training."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and hasattr(multiprocessing.current_process(), "_inheriting")
+
+
+def _stand_by_in_rank(torch: Any) -> None:
+    multiprocessing = sys.modules.get("multiprocessing")
+    is_worker = multiprocessing is not None and (_is_being_spawned() or multiprocessing.parent_process() is not None)
+    if not is_worker and any(name in os.environ for name in _SIGNS_OF_A_LAUNCH):
+        _agent_module("standby").begin_in_rank()
+
+
+def _start_with_first_optimizer(module: Any) -> None:
+    original, tried = module.Optimizer.__init__, set()
+    expect: Any = None  # once the agent has been started
+
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal expect
+        original(self, *args, **kwargs)
+        if os.getpid() not in tried and not _is_being_spawned():
+            tried.add(os.getpid())
+            try:
+                _agent_module("api").start()
+            except (ImportError, SyntaxError) as error:  # this Python lacks what the agent needs
+                with suppress(OSError):
+                    os.write(2, f"mfu-exporter: not started in {sys.executable}: {error!r}\n".encode(errors="replace"))
+            else:
+                expect = getattr(_agent_module("api"), "expect", None)  # which the job's own version may lack
+        if expect is not None:
+            expect(self)
+
+    module.Optimizer.__init__ = __init__
+
+
+def _watch_launches(module: Any) -> None:
+    original = getattr(module, "launch_agent", None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def launch_agent(config: Any, *args: Any, **kwargs: Any) -> Any:
+        # A launcher whose Python lacks the package does without. If its ranks lack it too, they say so.
+        with suppress(Exception):
+            _agent_module("sinks.prometheus.torchrun").watch()
+            node = int(config.rdzv_configs.get("rank", 0))
+            _agent_module("standby").begin_in_launcher(node, config.min_nodes, config.nproc_per_node)
+        return original(config, *args, **kwargs)
+
+    module.launch_agent = launch_agent
+
+
+def _advise_ray_drivers(module: Any) -> None:
+    original = module.init
+
+    @functools.wraps(original)
+    def init(*args: Any, **kwargs: Any) -> Any:
+        context = original(*args, **kwargs)
+        with suppress(Exception):
+            adapter = _agent_module("adapters.ray")
+            if adapter.joined_a_cluster() and (advice := adapter.advice()):
+                os.write(2, f"mfu-exporter: {advice}\n".encode())
+        return context
+
+    module.init = init
+
+
+class _AfterImport:
+    """Calls a function once a module has been imported. This file cannot count on any library for that."""
+
+    def __init__(self, then: dict[str, Callable[[Any], None]]) -> None:
+        self._then = then
+        self._searching: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._then or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching.discard(name)
+        # The spec may never be used: libraries ask for it to learn whether torch is installed.
+        if spec is not None and (execute := getattr(spec.loader, "exec_module", None)):
+
+            def exec_module(module: Any) -> None:
+                execute(module)
+                if module.__name__ == name and (then := self._then.pop(name, None)):
+                    with suppress(Exception):  # such as a Python that lacks what the agent needs
+                        then(module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+if __name__ == "_mfu_exporter_hooks":
+    _HOOKS = {
+        "torch": _stand_by_in_rank,
+        "torch.optim.optimizer": _start_with_first_optimizer,
+        "torch.distributed.launcher.api": _watch_launches,
+        "ray._private.worker": _advise_ray_drivers,
+    }
+    sys.meta_path[:0] = [_AfterImport(_HOOKS), _PrivateName()]

@@ -1,0 +1,163 @@
+"""What a launched rank serves between the import of torch and the start of the agent: only its state.
+
+So a rendezvous that never ends is seen. Nothing of torch is patched, since the process may never train. A process
+that starts others, such as torchrun, stands by for them until the first of them serves.
+"""
+
+import os
+import secrets
+import select
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+from time import time
+from typing import Any
+
+from .core.snapshot import WITHDRAWN, Snapshot
+from .runtime import local_socket
+from .runtime.errors import ErrorReporter
+from .runtime.exit import ExitWatcher
+from .runtime.identity import Identity, identify
+from .settings import Settings, read_settings
+from .sinks.interface import Source
+from .sinks.prometheus.server import NodeMetricsServer
+
+LOOK_SECONDS, HANDOVER_SECONDS = 0.5, 3.0
+# Both are for this process's descendants, which inherit the variables that name its rank.
+_TOKEN_VARIABLE = "_MFU_EXPORTER_STANDBY"  # they are its helpers, and can dismiss it through the socket of this name
+_RANKS_VARIABLE = "_MFU_EXPORTER_RANKS"  # but these children are ranks of their own
+
+_standby: "_Standby | None" = None
+
+
+class _Unspoken(ErrorReporter):
+    """The agent will say the same when it starts."""
+
+    def warn(self, topic: str, message: str) -> None:
+        pass
+
+
+def _runs_a_model() -> bool:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame is not None and any(each.f_code.co_name == "_call_impl" for each, _ in traceback.walk_stack(frame))
+
+
+class _Standby:
+    """Serves `starting`, or `idle` once the process has run a model without making an optimizer."""
+
+    def __init__(self, settings: Settings, identity: Identity, token: str) -> None:
+        self._errors, self._lock, self._is_over = _Unspoken(), threading.RLock(), False
+        self.snapshot = Snapshot(identity.run, identity.rank, identity.world_size, "starting")
+        source = Source(settings, self._errors, lambda: identity, lambda: self.snapshot, lambda _: None, list)
+        self._server = NodeMetricsServer(source, announce=lambda _: None)
+        self._listener = local_socket.lead(local_socket.address_of(token, 0))
+        self._exit_watcher = ExitWatcher()
+
+    def start(self) -> None:
+        self._server.start()
+        self._exit_watcher.watch(self._at_exit)
+        if self._listener is not None:
+            threading.Thread(target=self._run, args=[self._listener], name="mfu-exporter-standby", daemon=True).start()
+
+    def _run(self, listener: socket.socket) -> None:
+        poller = select.poll()
+        poller.register(listener, select.POLLIN)
+        with listener, self._errors.guard("serving"):
+            while not self._is_over:
+                if poller.poll(1000 * LOOK_SECONDS):
+                    with suppress(OSError), listener.accept()[0] as descendant:
+                        if local_socket.is_own(descendant):
+                            self.withdraw()
+                elif self.snapshot.state == "starting" and _runs_a_model():
+                    self.change(state="idle", unavailable="idle")
+
+    def change(self, **fields: Any) -> None:
+        with self._lock:
+            if not self._is_over:
+                self.snapshot = replace(self.snapshot, **fields)
+
+    def withdraw(self) -> None:
+        self._end(False, state=WITHDRAWN)
+
+    def _at_exit(self) -> None:
+        failure, interrupted = self._exit_watcher.cause(None)
+        ending = {"state": "failed", "failure": failure, "failure_timestamp": time()} if failure else {}
+        self._end(not interrupted, **{"state": "finished", "unavailable": None} | ending)
+
+    def _end(self, may_linger: bool, **fields: Any) -> None:
+        with self._lock, self._errors.guard("serving"):
+            if not self._is_over:
+                self.change(**fields)
+                self._is_over = True
+                self._exit_watcher.unwatch()
+                self._server.stop(may_linger)
+                if self._listener is not None:
+                    self._listener.shutdown(socket.SHUT_RDWR)  # which wakes the thread
+
+    def abandon(self) -> None:
+        self._exit_watcher.unwatch()
+        self._server.abandon()
+        if self._listener is not None:
+            self._listener.close()
+
+
+def _dismiss_ancestor() -> None:
+    """Waits until it has closed its port."""
+    if (token := os.environ.get(_TOKEN_VARIABLE)) and local_socket.SUPPORTED:
+        with suppress(OSError):
+            if channel := local_socket.follow(local_socket.address_of(token, 0)):
+                with channel:
+                    channel.settimeout(HANDOVER_SECONDS)
+                    channel.recv(1)
+
+
+def _begin(settings: Settings, identity: Identity) -> None:
+    global _standby
+    if local_socket.SUPPORTED and not settings.disabled:
+        _dismiss_ancestor()
+        os.environ[_TOKEN_VARIABLE] = token = secrets.token_hex(16)
+        _standby = _Standby(settings, identity, token)
+        _standby.start()
+
+
+def begin_in_rank() -> None:
+    """Does nothing in a process that no launcher started as a rank, or that such a rank started."""
+    is_helper = os.environ.pop(_RANKS_VARIABLE, None) is None and _TOKEN_VARIABLE in os.environ
+    settings = read_settings({}, _Unspoken())
+    identity = identify(settings.run)
+    if not is_helper and (identity.world_size > 1 or "TORCHELASTIC_RUN_ID" in os.environ):
+        _begin(settings, identity)
+
+
+def begin_in_launcher(node: int, nodes: int, ranks: int) -> None:
+    """For torchrun, which waits for the other nodes before it starts its `ranks`. It stands for them as one."""
+    os.environ[_RANKS_VARIABLE] = "1"
+    if _standby is None and nodes > 1:
+        settings = read_settings({}, _Unspoken())
+        _begin(settings, replace(identify(settings.run), rank=node, world_size=nodes, job=None))
+    if _standby is not None:
+        _standby.change(devices=ranks)
+
+
+def give_way() -> None:
+    """Frees the port for the agent."""
+    global _standby
+    if _standby is None:
+        _dismiss_ancestor()
+    else:
+        _standby.withdraw()
+        _standby = None
+
+
+def _forget_in_child() -> None:
+    global _standby
+    if _standby is not None:
+        standby, _standby = _standby, None
+        standby.abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,106 @@
+"""What a job under `mfu-exporter run` serves before it has an optimizer."""
+
+import sys
+import textwrap
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.processes import Scrape, background, cli, eventually, free_port
+
+RUN = (sys.executable, "-m", "exporter", "run", "--")
+MEETS_AND_TRAINS = """
+    import importlib.util, os, pathlib, time
+    importlib.util.find_spec("torch")  # as transformers does
+    import torch
+
+    torch.distributed.init_process_group("gloo")
+    while not pathlib.Path(__file__).with_name("go" + os.environ["RANK"]).exists():
+        time.sleep(0.1)
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    while True:
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+        time.sleep(0.1)
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    @contextmanager
+    def launch(code, *launcher, port, **variables):
+        (tmp_path / "script.py").write_text(textwrap.dedent(code))
+        with background(*RUN, *launcher, tmp_path / "script.py", MFU_EXPORTER_PORT=port, **variables) as process:
+            yield process
+
+    return launch
+
+
+def test_a_stuck_rendezvous_is_served_and_no_rank_seems_to_fail_as_its_agent_takes_over(launch, tmp_path):
+    port, seen = free_port(), set()
+    job = {"port": port, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+
+    def shows(states):
+        eventually(lambda: seen.update((now := Scrape(port).states()).values()) or now == states)
+
+    with launch(MEETS_AND_TRAINS, RANK=0, **job):
+        shows({0: "starting"})
+        assert Scrape(port).value("training_world_size") == 2
+        with launch(MEETS_AND_TRAINS, RANK=1, **job):
+            shows({0: "starting", 1: "starting"})
+            (tmp_path / "go0").touch()
+            shows({0: "training", 1: "starting"})
+            (tmp_path / "go1").touch()
+            shows({0: "training", 1: "training"})
+    assert seen == {"starting", "training"}
+
+
+def test_torchrun_stands_for_its_ranks_while_it_waits_for_another_node(launch, tmp_path):
+    ports, meeting = (free_port(), free_port()), ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    nodes = [
+        (sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}", *meeting)
+        for node in (0, 1)
+    ]
+    (tmp_path / "go0").touch()
+    with launch(MEETS_AND_TRAINS, *nodes[0], port=ports[0]):
+        scrape = eventually(lambda: Scrape(ports[0]))
+        assert scrape.states() == {0: "starting"} and scrape.value("training_world_size") == 2
+        with launch(MEETS_AND_TRAINS, *nodes[1], port=ports[1]):
+            eventually(lambda: [Scrape(port).states() for port in ports] == [{0: "training"}, {1: "starting"}])
+
+
+@pytest.mark.parametrize(
+    ("ending", "state", "causes"), [("pass", "finished", {}), ("{}[0]", "failed", {1: "KeyError"})]
+)
+def test_a_rank_that_only_runs_a_model_is_idle_and_says_how_it_ended(launch, tmp_path, ending, state, causes):
+    code = f"""
+        import pathlib, torch
+        layer = torch.nn.Linear(512, 512)
+        while not pathlib.Path(__file__).with_name("go").exists():
+            layer(torch.ones(512, 512))
+        {ending}
+    """
+    port = free_port()
+    with launch(code, port=port, RANK=1, WORLD_SIZE=2, MFU_EXPORTER_LINGER_SECONDS=8) as process:
+        eventually(lambda: Scrape(port).states() == {1: "idle"})
+        (tmp_path / "go").touch()
+        scrape = eventually(lambda: (scrape := Scrape(port)).states() == {1: state} and scrape)
+        assert scrape.causes() == causes and process.wait(60) == len(causes)
+
+
+def test_only_the_rank_itself_stands_by_and_not_its_helpers_or_a_process_alone(tmp_path):
+    (tmp_path / "script.py").write_text(
+        textwrap.dedent("""
+            import os, subprocess, sys, threading, torch
+            print(sys.argv[1], threading.active_count() > 1, flush=True)
+            if sys.argv[1] == "rank":
+                subprocess.run([sys.executable, __file__, "helper"])
+                if os.fork() == 0:
+                    sys.exit(print("forked", threading.active_count() > 1))
+                os.wait()
+        """)
+    )
+    launched = cli("run", tmp_path / "script.py", "rank", RANK=0, WORLD_SIZE=2)
+    assert (launched.stdout, launched.stderr) == ("rank True\nhelper False\nforked False\n", "")
+    assert cli("run", tmp_path / "script.py", "alone", SLURM_PROCID=0, SLURM_STEP_NUM_TASKS=1).stdout == "alone False\n"
