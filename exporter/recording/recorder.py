@@ -66,7 +66,8 @@ class Recorder:
         self.waits = WaitTracker(self.phases, self._sampler.waits, follow_events)
         self._run = RunInfoBuilder(settings, errors, world_size, self.phases.time_with, on_hardware)
         self._backlog = Backlog(accountant, self.phases, self._run)
-        self.auditor = Auditor(settings.audit, errors)
+        # Where dynamo cannot be kept out of the audit, it would compile the model again for each one.
+        self.auditor = Auditor(settings.audit and private_api.CAN_SKIP_CALLEES, errors)
         self.models = ModelRegistry(self._run, settings, errors, self.auditor, wrap_class)
         self._captured = graphs = CapturedGraphs()
         self._losses = losses = LossRecorder(self._step, self.phases, graphs, self._run, self._sampler.loss)

@@ -1,6 +1,7 @@
 """Following a thread into and out of compiled code, without dynamo seeing anything."""
 
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -10,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from .patcher import Patcher
-from .private_api import dynamo_skip_frame, dynamo_skip_recursive
+from .private_api import CAN_SKIP_CALLEES, dynamo_skip_frame, dynamo_skip_recursive
 
 _C: Any = torch._C
 _compile_events: Any = torch._dynamo.callback
@@ -18,11 +19,28 @@ _compile_events: Any = torch._dynamo.callback
 ANNOUNCES_ALL_COMPILING = hasattr(_compile_events, "CallbackTrigger")
 
 
+def _not_from_itself(on_switch: Callable[[bool], None]) -> Callable[[bool], None]:
+    thread = threading.local()
+
+    @dynamo_skip_frame
+    def once(on: bool) -> None:
+        if not getattr(thread, "is_inside", False):
+            thread.is_inside = True
+            try:
+                on_switch(on)
+            finally:
+                thread.is_inside = False
+
+    return once
+
+
 def watch_dynamo(patches: Patcher, on_switch: Callable[[bool], None]) -> None:
     """Calls `on_switch(on)` just before dynamo is switched on or off for a thread.
 
     It is on while it looks at frames and checks their guards, and off while the graphs that it has made run.
     """
+    if not CAN_SKIP_CALLEES:  # so `on_switch` keeps dynamo out by switching it itself
+        on_switch = _not_from_itself(on_switch)
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @dynamo_skip_frame
@@ -53,7 +71,7 @@ def is_raising(frame: FrameType) -> bool:
 def call_in(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
     """(function, args, kwargs), if the frame is the wrapper that `torch.compile` returns."""
     names = frame.f_locals
-    is_compile = "cleanups" in names and {"fn", "args", "kwargs"} <= names.keys()
+    is_compile = all(name in names for name in ("cleanups", "fn", "args", "kwargs"))
     return (names["fn"], names["args"], names["kwargs"]) if is_compile else None
 
 

@@ -31,7 +31,8 @@ graph_task_id: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda:
 # Not None or False while dynamo would compile the next frame. Only a frame that it skips can ask.
 compile_callback: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", lambda: None)
 without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
-_CAN_SKIP_CALLEES = hasattr(_frames, "set_code_exec_strategy")
+CAN_SKIP_CALLEES = hasattr(_frames, "set_code_exec_strategy")
+_is_fx_tracing: Callable[[], bool] = getattr(_fx, "_get_is_fx_tracing", None) or (lambda: _fx._is_fx_tracing_flag)
 
 
 def dynamo_skip_frame(function: F) -> F:
@@ -42,7 +43,7 @@ def dynamo_skip_frame(function: F) -> F:
 
 def dynamo_skip_recursive(function: F) -> F:
     """Dynamo leaves this function alone, and all that it calls."""
-    if not _CAN_SKIP_CALLEES:
+    if not CAN_SKIP_CALLEES:
         return disable(function)
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
@@ -83,7 +84,7 @@ def dynamo_is_tracing() -> bool:
 
 def is_being_traced() -> bool:
     """By export, fx, jit.trace or make_fx, which would bake in whatever the agent read."""
-    if _fx._is_fx_tracing_flag or _C._get_tracing_state() is not None:
+    if _is_fx_tracing() or _C._get_tracing_state() is not None:
         return True
     if not (_C._len_torch_dispatch_stack() or _C._len_torch_function_stack()):
         return False
