@@ -1,6 +1,6 @@
 """Wires the recorder, the accountant and the sinks into one running agent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from numbers import Integral
@@ -62,7 +62,7 @@ class LiveAgent(Agent):
         self._recompilations, self._recompilations_seen = 0, compilations()[1]
         self._final: dict[Run, Snapshot] | None = None  # of the runs that were open
 
-    def begin(self, models: list[Any], meter_provider: Any) -> None:
+    def begin(self, models: list[Any], meter_provider: Any, earlier_scrapes: Sequence[Any] | None) -> None:
         with self.errors.guard("capture"):
             self._hooks.install(self._recorder)
             self._gc_timer.start()
@@ -79,6 +79,7 @@ class LiveAgent(Agent):
             self._accountant.subscribe,
             self._other_runs,
             meter_provider,
+            earlier_scrapes,
         )
         for sink in wanted_sinks(source):
             self._sinks.append(sink)

@@ -99,8 +99,7 @@ def start(
                 from .agent import LiveAgent
 
                 _agent = LiveAgent(settings, errors)
-                standby.give_way()
-                _agent.begin(models, meter_provider)
+                _agent.begin(models, meter_provider, standby.give_way())
                 _exit_watcher.watch(stop)
                 for each in _open_runs:
                     each._join(_agent)

@@ -4,6 +4,7 @@ So a rendezvous that never ends is seen. Nothing of torch is patched, since the 
 that starts others, such as torchrun, stands by for them until the first of them serves.
 """
 
+import json
 import os
 import secrets
 import select
@@ -11,9 +12,11 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from time import time
+from time import monotonic, time
+from types import CodeType
 from typing import Any
 
 from .core.snapshot import WITHDRAWN, Snapshot
@@ -26,6 +29,7 @@ from .sinks.interface import Source
 from .sinks.prometheus.server import NodeMetricsServer
 
 LOOK_SECONDS, HANDOVER_SECONDS = 0.5, 3.0
+STARTING_SECONDS = 600.0  # after which only a rank that waits for others is still taken to be starting
 # Both are for this process's descendants, which inherit the variables that name its rank.
 _TOKEN_VARIABLE = "_MFU_EXPORTER_STANDBY"  # they are its helpers, and can dismiss it through the socket of this name
 _RANKS_VARIABLE = "_MFU_EXPORTER_RANKS"  # but these children are ranks of their own
@@ -40,18 +44,25 @@ class _Unspoken(ErrorReporter):
         pass
 
 
-def _runs_a_model() -> bool:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return frame is not None and any(each.f_code.co_name == "_call_impl" for each, _ in traceback.walk_stack(frame))
+def _code_in_any_thread() -> list[CodeType]:
+    return [each.f_code for frame in sys._current_frames().values() for each, _ in traceback.walk_stack(frame)]
+
+
+def _slurm_gave_no_gpu() -> bool:
+    has_gpus = "SLURM_GPUS_ON_NODE" in os.environ or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd")))
+    return "SLURM_JOB_ID" in os.environ and not has_gpus
 
 
 class _Standby:
-    """Serves `starting`, or `idle` once the process has run a model without making an optimizer."""
+    """Serves `starting`, or `idle` for a process that seems to have other work than training."""
 
-    def __init__(self, settings: Settings, identity: Identity, token: str) -> None:
+    def __init__(self, settings: Settings, identity: Identity, token: str, scrapes: Sequence[Any] | None) -> None:
         self._errors, self._lock, self._is_over = _Unspoken(), threading.RLock(), False
         self.snapshot = Snapshot(identity.run, identity.rank, identity.world_size, "starting")
-        source = Source(settings, self._errors, lambda: identity, lambda: self.snapshot, lambda _: None, list)
+        self.change(devices=0 if _slurm_gave_no_gpu() else None)
+        source = Source(
+            settings, self._errors, lambda: identity, lambda: self.snapshot, lambda _: None, list, None, scrapes
+        )
         self._server = NodeMetricsServer(source, announce=lambda _: None)
         self._listener = local_socket.lead(local_socket.address_of(token, 0))
         self._exit_watcher = ExitWatcher()
@@ -63,24 +74,30 @@ class _Standby:
             threading.Thread(target=self._run, args=[self._listener], name="mfu-exporter-standby", daemon=True).start()
 
     def _run(self, listener: socket.socket) -> None:
-        poller = select.poll()
+        poller, began, ran_a_model = select.poll(), monotonic(), False
         poller.register(listener, select.POLLIN)
         with listener, self._errors.guard("serving"):
             while not self._is_over:
                 if poller.poll(1000 * LOOK_SECONDS):
                     with suppress(OSError), listener.accept()[0] as descendant:
                         if local_socket.is_own(descendant):
-                            self.withdraw()
-                elif self.snapshot.state == "starting" and _runs_a_model():
-                    self.change(state="idle", unavailable="idle")
+                            local_socket.send(self.withdraw(), descendant)
+                elif not ran_a_model:
+                    running = _code_in_any_thread()
+                    ran_a_model = any(code.co_name == "_call_impl" for code in running)
+                    waits = any("/torch/distributed/" in code.co_filename for code in running)
+                    is_idle = ran_a_model or not (waits or monotonic() - began < STARTING_SECONDS)
+                    self.change(state="idle" if is_idle else "starting", unavailable="idle" if is_idle else None)
 
     def change(self, **fields: Any) -> None:
         with self._lock:
             if not self._is_over:
                 self.snapshot = replace(self.snapshot, **fields)
 
-    def withdraw(self) -> None:
+    def withdraw(self) -> Sequence[Any] | None:
+        """Returns when it was scraped, so that its successor lingers too."""
         self._end(False, state=WITHDRAWN)
+        return self._server.scrape_times
 
     def _at_exit(self) -> None:
         failure, interrupted = self._exit_watcher.cause(None)
@@ -104,22 +121,24 @@ class _Standby:
             self._listener.close()
 
 
-def _dismiss_ancestor() -> None:
-    """Waits until it has closed its port."""
+def _dismiss_ancestor() -> Sequence[Any] | None:
+    """Waits until it has closed its port, and returns when it was scraped."""
     if (token := os.environ.get(_TOKEN_VARIABLE)) and local_socket.SUPPORTED:
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             if channel := local_socket.follow(local_socket.address_of(token, 0)):
                 with channel:
                     channel.settimeout(HANDOVER_SECONDS)
-                    channel.recv(1)
+                    scrapes: Sequence[Any] | None = json.loads(channel.recv(1024))
+                    return scrapes
+    return None
 
 
 def _begin(settings: Settings, identity: Identity) -> None:
     global _standby
     if local_socket.SUPPORTED and not settings.disabled:
-        _dismiss_ancestor()
+        scrapes = _dismiss_ancestor()
         os.environ[_TOKEN_VARIABLE] = token = secrets.token_hex(16)
-        _standby = _Standby(settings, identity, token)
+        _standby = _Standby(settings, identity, token, scrapes)
         _standby.start()
 
 
@@ -138,18 +157,15 @@ def begin_in_launcher(node: int, nodes: int, ranks: int) -> None:
     if _standby is None and nodes > 1:
         settings = read_settings({}, _Unspoken())
         _begin(settings, replace(identify(settings.run), rank=node, world_size=nodes, job=None))
-    if _standby is not None:
+    if _standby is not None and not _slurm_gave_no_gpu():
         _standby.change(devices=ranks)
 
 
-def give_way() -> None:
-    """Frees the port for the agent."""
+def give_way() -> Sequence[Any] | None:
+    """Frees the port for the agent, and returns when it was scraped."""
     global _standby
-    if _standby is None:
-        _dismiss_ancestor()
-    else:
-        _standby.withdraw()
-        _standby = None
+    standby, _standby = _standby, None
+    return _dismiss_ancestor() if standby is None else standby.withdraw()
 
 
 def _forget_in_child() -> None:

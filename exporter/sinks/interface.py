@@ -4,7 +4,7 @@ import queue
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +31,7 @@ class Source:
     subscribe: Callable[[Callable[[IntervalRecord], None]], None]
     other_runs: Callable[[], list[Snapshot]]  # those that ended lately, then those that enclose the current one
     meter_provider: Any = None
+    earlier_scrapes: Sequence[Any] | None = None  # the times of those that this rank's stand-in answered
 
     def labels(self) -> dict[str, str]:
         """Those of every series, beside `run` and `rank`."""

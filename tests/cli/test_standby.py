@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -104,3 +105,36 @@ def test_only_the_rank_itself_stands_by_and_not_its_helpers_or_a_process_alone(t
     launched = cli("run", tmp_path / "script.py", "rank", RANK=0, WORLD_SIZE=2)
     assert (launched.stdout, launched.stderr) == ("rank True\nhelper False\nforked False\n", "")
     assert cli("run", tmp_path / "script.py", "alone", SLURM_PROCID=0, SLURM_STEP_NUM_TASKS=1).stdout == "alone False\n"
+
+
+def test_a_failure_just_after_the_agent_takes_over_is_served(launch, tmp_path):
+    code = """
+        import pathlib, time, torch
+        while not pathlib.Path(__file__).with_name("go").exists():
+            time.sleep(0.1)
+        torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
+        print("failing", file=open(__file__ + ".log", "w"), flush=True)
+        raise MemoryError
+    """
+    port = free_port()
+    with launch(code, port=port, RANK=0, WORLD_SIZE=2, MFU_EXPORTER_LINGER_SECONDS=60):
+        eventually(lambda: Scrape(port).states())
+        (tmp_path / "go").touch()
+        eventually((tmp_path / "script.py.log").exists)
+        time.sleep(4)
+        assert eventually(lambda: Scrape(port).causes(), 10) == {0: "MemoryError"}
+
+
+def test_after_a_while_only_a_rank_that_waits_for_others_is_starting(launch, tmp_path):
+    code = """
+        import pathlib, sys, time, torch
+        sys.modules["_mfu_exporter.standby"].STARTING_SECONDS = 0
+        while not pathlib.Path(__file__).with_name("go").exists():
+            time.sleep(0.1)
+        torch.distributed.init_process_group("gloo")
+    """
+    port = free_port()
+    with launch(code, port=port, RANK=0, WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port()):
+        eventually(lambda: Scrape(port).states() == {0: "idle"})
+        (tmp_path / "go").touch()
+        eventually(lambda: Scrape(port).states() == {0: "starting"})

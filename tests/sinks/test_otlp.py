@@ -58,13 +58,13 @@ def test_the_users_provider_gets_what_a_scrape_does_even_after_a_restart():
     assert collected(reader)["training_mfu_unavailable"][0].attributes["reason"] == "warming_up"
     exporter.stop()
 
-    loop = Loop(llama(), meter_provider=provider, run='r"\n')
+    loop = Loop(llama(), meter_provider=provider, run='r"\n', labels={"team": "nlp"})
     for _ in range(3):
         loop.step(tokens(2, 8))
     found = eventually(lambda: len((found := collected(reader))["training_step_duration_seconds"]) == 2 and found)
     assert set(found) == {re.sub("_(bucket|count|sum)$", "", sample.name) for sample in Scrape(loop.agent.port).samples}
     (point,) = found["training_model_flops_total"]
-    assert (point.value, dict(point.attributes)) == (3 * t_flops(8, 8), {"run": 'r"\n', "rank": "0"})
+    assert (point.value, dict(point.attributes)) == (3 * t_flops(8, 8), {"run": 'r"\n', "rank": "0", "team": "nlp"})
     assert eventually(lambda: collected(reader)["training_step_duration_seconds"][1].count == 3)
 
 

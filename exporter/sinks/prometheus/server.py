@@ -34,7 +34,7 @@ class NodeMetricsServer(Sink):
 
     def __init__(self, source: Source, announce: Callable[[str], object] = say) -> None:
         settings, self._announce = source.settings, announce
-        self._scrape_times: ScrapeTimes | None = None
+        self.scrape_times = ScrapeTimes(*source.earlier_scrapes) if source.earlier_scrapes else None
         self._final_state_scraped = threading.Event()
         self._settings, self._errors = settings, source.errors
         self._identify, self._snapshot, self._labels = source.identify, source.snapshot, source.labels
@@ -79,8 +79,8 @@ class NodeMetricsServer(Sink):
 
     def stop(self, may_linger: bool) -> None:
         try:
-            if may_linger and self._settings.linger_seconds and self._scrape_times:
-                self._linger(self._scrape_times, self._settings.linger_seconds)
+            if may_linger and self._settings.linger_seconds and self.scrape_times:
+                self._linger(self.scrape_times, self._settings.linger_seconds)
         finally:
             self._stopped = True
             if self._thread.is_alive():
@@ -210,9 +210,9 @@ class NodeMetricsServer(Sink):
         snapshots = [without_doubtful_failure(each, linger_seconds) for each in self._peers.with_own(self._served)]
         ended = [snapshot.rank for snapshot in snapshots if snapshot.state in ENDED_STATES]
         self._needs_broadcast = True  # a successor must start from totals no lower than these
-        self._scrape_times, self._ended_and_scraped = with_scrape(self._scrape_times), ended
+        self.scrape_times, self._ended_and_scraped = with_scrape(self.scrape_times), ended
         with self._errors.guard("launcher"):
-            self._launcher.tell(self._address, self.port, snapshots, self._labels(), self._scrape_times.first)
+            self._launcher.tell(self._address, self.port, snapshots, self._labels(), self.scrape_times.first)
         return snapshots + self._runs_beside(self._served) + self._peers.other_runs()
 
     def _snapshots_as_json(self) -> bytes:
@@ -226,7 +226,7 @@ class NodeMetricsServer(Sink):
             known = [vars(snapshot) for snapshot in (*self._peers.gone.values(), self._served or self._snapshot())]
             news: dict[str, Any] = {
                 "port": self.port,
-                "scraped": self._scrape_times,
+                "scraped": self.scrape_times,
                 "ended": self._ended_and_scraped,
                 "known": known,
             }
@@ -264,7 +264,7 @@ class NodeMetricsServer(Sink):
         if encoded is not None:
             news = json.loads(encoded)
             self.port, self._leader_news = news["port"], news
-            self._scrape_times = ScrapeTimes(*news["scraped"]) if news["scraped"] else self._scrape_times
+            self.scrape_times = ScrapeTimes(*news["scraped"]) if news["scraped"] else self.scrape_times
             if self._identify().rank in news["ended"] and self._snapshot().state in ENDED_STATES:
                 self._final_state_scraped.set()
         if gone:
