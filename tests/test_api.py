@@ -119,6 +119,9 @@ UNDER_TORCHRUN = STEP | {"RANK": 3, "LOCAL_WORLD_SIZE": 8}
         (UNDER_TORCHRUN | {"WORLD_SIZE": 8}, "sft", "41.2"),
         (UNDER_TORCHRUN | {"WORLD_SIZE": 16, "SLURM_STEP_NUM_TASKS": 2}, "sft", "41.2"),
         (UNDER_TORCHRUN | {"WORLD_SIZE": 16}, "sft", "41"),  # a step for each node
+        (UNDER_TORCHRUN | {"WORLD_SIZE": 20, "SLURM_STEP_NUM_TASKS": 2, "GROUP_WORLD_SIZE": 2}, "sft", "41.2"),
+        (STEP | {"RANK": 1, "WORLD_SIZE": 2}, "sft", "41.2"),  # spawned
+        (STEP | {"RANK": 1, "WORLD_SIZE": 2, "SLURM_STEP_NODELIST": "b", "SLURM_JOB_NODELIST": "a,b"}, "sft", "41"),
     ],
 )
 def test_slurms_tasks_and_steps_stay_apart_unless_they_are_one_job(monkeypatch, variables, run, slurm_job):

@@ -15,7 +15,7 @@ _RANK_VARIABLES = (
     ("LOCAL_RANK", "WORLD_SIZE"),
 )
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
-_LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "LOCAL_SIZE")
 _SLURM_OWN_STEPS = 0xFFFFFFF0  # numbers from here on stand for the batch script and its like
 
 
@@ -51,7 +51,8 @@ def _from_environment() -> tuple[int, int] | None:
                 rank += (_number("NODE_RANK") or 0) * (_number("LOCAL_WORLD_SIZE") or 0)
             size = max(_number(size_variable) or 1, rank + 1)
             # Every process of a batch script is task 0 of 1, and they are no ranks of one job.
-            return None if (rank_variable, size) == ("SLURM_PROCID", 1) else (rank, size)
+            if (rank_variable, size) != ("SLURM_PROCID", 1):
+                return rank, size
     return None
 
 
@@ -59,16 +60,24 @@ def ranks_on_this_host() -> int | None:
     return next(filter(None, map(_number, _LOCAL_SIZE_VARIABLES)), None)
 
 
+def _spans_steps() -> bool:
+    """A job can be started as one step for each node. Its ranks must then agree on a name without the step."""
+    tasks = _number("SLURM_STEP_NUM_TASKS") or 1
+    if launchers := _number("GROUP_WORLD_SIZE"):  # of torchrun
+        return launchers > tasks
+    size = next((_number(size) or 1 for rank, size in _RANK_VARIABLES if _number(rank) is not None), 1)
+    if local_size := ranks_on_this_host():
+        return size > tasks * local_size
+    return size > tasks and os.environ.get("SLURM_STEP_NODELIST") != os.environ.get("SLURM_JOB_NODELIST")
+
+
 def _slurm_job() -> str:
     job, array, task = map(_number, ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"))
     if job is None:
         return ""
     name = str(job) if array is None or task is None else f"{array}_{task}"
-    step, tasks = _number("SLURM_STEP_ID"), _number("SLURM_STEP_NUM_TASKS") or 1
-    # A job can be started as one step for each node. Its ranks must then agree on a name without the step.
-    size = next((_number(size) or 1 for rank, size in _RANK_VARIABLES if _number(rank) is not None), 1)
-    spans_steps = size > tasks * (ranks_on_this_host() or 1)
-    return name if step is None or step >= _SLURM_OWN_STEPS or spans_steps else f"{name}.{step}"
+    step = _number("SLURM_STEP_ID")
+    return name if step is None or step >= _SLURM_OWN_STEPS or _spans_steps() else f"{name}.{step}"
 
 
 def _scheduler_name() -> str:
