@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint gpu-check generate tools frameworks
+.PHONY: demo test lint gpu-check generate payload tools frameworks
 
 demo: $(VENV)/.demo
 	$(BIN)/mfu-exporter demo $(if $(STEPS),--steps $(STEPS)) $(ARGS)
@@ -27,8 +27,18 @@ gpu-check:
 generate: $(VENV)/.dev
 	$(BIN)/python -m contrib.generate
 
-# Helm, a Kubernetes API server, a Prometheus with Kubernetes discovery, and Compose, for the operations tests.
-tools: .tools/bin/docker-compose
+# The folder that puts the agent into jobs that have not installed it.
+payload:
+	rm -rf build/payload
+	$(PYTHON) contrib/payload/build.py build/payload
+
+# For the operations tests: Helm, a Kubernetes API server, a Prometheus with Kubernetes discovery, Compose,
+# Prometheus 3, VictoriaMetrics, and Pythons for the payload: one too old, the oldest and the newest.
+tools: .tools/bin/docker-compose .tools/sid/vmalert $(foreach each,3.8 3.10 3.14,.tools/python$(each)/bin/python)
+.tools/sid/vmalert: | .tools/bin/docker-compose
+	.ci/newer-servers .tools/sid
+.tools/python%/bin/python: | .tools/bin/docker-compose
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/python$* --channel conda-forge python=$*
 .tools/bin/docker-compose:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools --channel conda-forge \
 		kubernetes-helm kubernetes-server kubernetes-client etcd prometheus docker-compose

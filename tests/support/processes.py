@@ -34,6 +34,11 @@ def program(name):
     return shutil.which(name, path=path) or pytest.skip(f"needs {name}: see docs/development.md")
 
 
+def newer(name):
+    """Prometheus 3, its promtool, VictoriaMetrics or vmalert."""
+    return shutil.which(name, path=ROOT / ".tools/sid") or pytest.skip(f"needs the newer {name}: make tools")
+
+
 def environment(**variables):
     path = os.environ["PYTHONPATH"] if "CUDA_SIM" in os.environ else str(ROOT)  # which leads to its torch
     return {**os.environ, "PYTHONPATH": path, **{name: str(value) for name, value in variables.items()}}
@@ -77,11 +82,11 @@ def background(*command, log=None, **variables):
         kill_tree(process)
 
 
-def kill_tree(process):
+def kill_tree(process, how=signal.SIGKILL):
     if process.poll() is None:
         for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
-                member.send_signal(signal.SIGKILL)
+                member.send_signal(how)
     process.wait()
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 # A project may have its own module called `exporter`, so the agent is loaded under this name unless it is imported.
 PRIVATE_NAME = "_mfu_exporter"
+OLDEST_TORCH = (2, 8)  # for the payload, which no job chose. Earlier ones count a compiled model less well
 _SIGNS_OF_A_LAUNCH = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -67,10 +68,21 @@ def _is_being_spawned() -> bool:
     return multiprocessing is not None and hasattr(multiprocessing.current_process(), "_inheriting")
 
 
+def _torch_is_too_old() -> bool:
+    """A cluster injects the agent into every image, whatever its torch."""
+    version = tuple(int(part) for part in sys.modules["torch"].__version__.split(".")[:2] if part.isdecimal())
+    return version < OLDEST_TORCH and os.path.isdir(os.path.join(PACKAGE, "_libraries"))
+
+
+def _complain(problem: str) -> None:
+    with suppress(OSError):
+        os.write(2, f"mfu-exporter: not started in {sys.executable}: {problem}\n".encode(errors="replace"))
+
+
 def _stand_by_in_rank(torch: Any) -> None:
     multiprocessing = sys.modules.get("multiprocessing")
     is_worker = multiprocessing is not None and (_is_being_spawned() or multiprocessing.parent_process() is not None)
-    if not is_worker and any(name in os.environ for name in _SIGNS_OF_A_LAUNCH):
+    if not is_worker and any(name in os.environ for name in _SIGNS_OF_A_LAUNCH) and not _torch_is_too_old():
         _agent_module("standby").begin_in_rank()
 
 
@@ -85,10 +97,11 @@ def _start_with_first_optimizer(module: Any) -> None:
         if os.getpid() not in tried and not _is_being_spawned():
             tried.add(os.getpid())
             try:
+                if _torch_is_too_old():
+                    raise ImportError("it needs torch {}.{} or later".format(*OLDEST_TORCH))
                 _agent_module("api").start()
             except (ImportError, SyntaxError) as error:  # this Python lacks what the agent needs
-                with suppress(OSError):
-                    os.write(2, f"mfu-exporter: not started in {sys.executable}: {error!r}\n".encode(errors="replace"))
+                _complain(str(error))
             else:
                 expect = getattr(_agent_module("api"), "expect", None)  # which the job's own version may lack
         if expect is not None:
@@ -99,7 +112,7 @@ def _start_with_first_optimizer(module: Any) -> None:
 
 def _watch_launches(module: Any) -> None:
     original = getattr(module, "launch_agent", None)
-    if original is None:
+    if original is None or _torch_is_too_old():
         return
 
     @functools.wraps(original)

@@ -1,0 +1,50 @@
+"""The payload, a Python that has only torch and numpy, and a training script that never mentions the product."""
+
+import importlib.metadata
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from tests.support.processes import run
+from tests.support.shared import ROOT
+
+SCRIPT = """
+import os, pathlib, sys, time
+import torch
+
+if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+    rank = int(os.environ["SLURM_PROCID"])
+    torch.distributed.init_process_group("gloo", f"file://{sys.argv[0]}.meeting", rank=rank, world_size=2)
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+while not pathlib.Path(sys.argv[0] + ".stop").exists():
+    model(torch.ones(4, 8)).sum().backward()
+    optimizer.step()
+    time.sleep(0.1)
+"""
+
+
+def build(folder):
+    run(sys.executable, ROOT / "contrib/payload/build.py", folder)
+    return folder
+
+
+def _needed(name):
+    yield (found := importlib.metadata.distribution(name))
+    for each in map(Requirement, found.requires or ()):
+        if each.marker is None or each.marker.evaluate({"extra": ""}):
+            yield from _needed(each.name)
+
+
+def bare_python(folder):
+    """Its packages are links to those of the tests."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    for each in (*_needed("torch"), *_needed("numpy")):
+        for top in {file.parts[0] for file in each.files} - {"..", "__pycache__"}:
+            if not (packages / top).exists():
+                (packages / top).symlink_to(each.locate_file(top))
+    return folder / "bin/python"
