@@ -1,0 +1,81 @@
+"""Jobs that never mention the product, under a real sbatch with the shipped task prolog."""
+
+import shutil
+
+import pytest
+
+from tests.support.payload import SCRIPT
+from tests.support.processes import eventually, free_port, prometheus, run
+from tests.support.slurm import slurm as start_slurm
+
+
+def prolog_gives(payload, **variables):
+    lines = run(payload / "task-prolog", SLURM_JOB_USER="ada", SLURM_JOB_ACCOUNT="nlp", **variables).stdout.splitlines()
+    return dict(line.removeprefix("export ").split("=", 1) for line in lines)
+
+
+def test_the_prolog_keeps_what_the_job_has_and_adds_nothing_twice(payload):
+    given = prolog_gives(payload, PYTHONPATH="/a b:$HOME", MFU_EXPORTER_LABELS="team=own", MFU_EXPORTER_ADDRESS="::1")
+    assert given == {
+        "PYTHONPATH": f"{payload}/exporter/cli/bootstrap:/a b:$HOME",
+        "MFU_EXPORTER_LABELS": "owner=ada,team=nlp,team=own",
+        "MFU_EXPORTER_TARGETS_DIR": "/shared/mfu-exporter/targets",
+    }
+    assert prolog_gives(payload, MFU_EXPORTER_ADDRESS="::1", **given) == {}
+    assert "export PYTHONPATH" not in run(payload / "task-prolog", PYTHONPATH="/long:" * 700).stdout
+
+
+def test_the_prologs_settings_may_be_written_as_people_write_them(payload, tmp_path):
+    shutil.copy(payload / "task-prolog", tmp_path)
+    text = "\ufeffONE=a b\r\n\r\n  # none\r\nexport TWO = \"b=c\"  # why\r\nTHREE='c'"
+    (tmp_path / "slurm.env").write_text(text, "utf-8")
+    assert prolog_gives(tmp_path).items() >= {"ONE": "a b", "TWO": "b=c", "THREE": "c"}.items()
+    (tmp_path / "slurm.env").write_text("MFU_EXPORTER_PORT 9000")
+    assert "slurm.env is not NAME=VALUE" in run(tmp_path / "task-prolog").stdout
+
+
+@pytest.fixture
+def lab(payload, tmp_path, monkeypatch):
+    monkeypatch.delenv("MFU_EXPORTER_PORT")
+    installed, targets = shutil.copytree(payload, tmp_path / "payload"), tmp_path / "targets"
+    targets.mkdir()
+    options = {"TARGETS_DIR": targets, "PORT": free_port(), "PEAK_FLOPS": 1e9, "LINGER_SECONDS": 4}
+    (installed / "slurm.env").write_text("".join(f"MFU_EXPORTER_{name}={value}\n" for name, value in options.items()))
+    job = {"job_name": "training", "file_sd_configs": [{"files": [f"{targets}/*.json"]}]}
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
+    with start_slurm(installed / "task-prolog") as slurm, prometheus(tmp_path, config) as server:
+        yield slurm, server, targets
+
+
+def test_arrays_steps_and_jobs_that_share_a_node_are_each_found_and_leave_no_entry(lab, bare_python, tmp_path):
+    slurm, server, targets = lab
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+    train = f"{bare_python} {script}"
+
+    def seen(query):
+        return sorted(
+            tuple(each["metric"][name] for name in ("run", "slurm_job", "rank")) for each in server.query(query)
+        )
+
+    array = slurm.submit(train, "--job-name=sweep", "--array=0-1", PYTHONPATH="")
+    steps = slurm.submit(f"srun -n1 --exact {train} & srun -n1 --exact {train}; wait", "-Jtwo", "-n2", PYTHONPATH="")
+    ranks = slurm.submit(f"export PYTHONPATH=/own; srun {train}", "-Jddp", "-n2", "--account=nlp", PYTHONPATH="")
+    cancelled = [(f"sweep_{task}", f"{array}_{task}", "0") for task in (0, 1)]
+    finishing = [*(("ddp", f"{ranks}.0", rank) for rank in "01"), *(("two", f"{steps}.{step}", "0") for step in (0, 1))]
+    eventually(lambda: seen("training_mfu_ratio > 0") == sorted(cancelled + finishing), 180)
+    assert len(list(targets.iterdir())) == 5
+    labels = 'cluster="lab", node="localhost", owner="root", team="nlp"'
+    assert seen(f"training_state{{{labels}}}") == finishing[:2]
+
+    slurm("scancel", array)
+    eventually(lambda: seen("training_state") == finishing)
+    script.with_suffix(".py.stop").touch()
+    eventually(slurm.is_empty)
+    assert seen('max_over_time(training_state{state=~"finished|failed"}[5m])') == finishing
+    assert not server.query("max_over_time(training_failure[5m])") and len(list(targets.iterdir())) == 2
+
+    script.with_suffix(".py.stop").unlink()
+    slurm.submit(train, "--job-name=next", PYTHONPATH="")
+    eventually(
+        lambda: [each[0] for each in seen("training_mfu_ratio")] == ["next"] and len(list(targets.iterdir())) == 1
+    )
