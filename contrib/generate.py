@@ -1,6 +1,7 @@
 """Writes the files that are made from others: `make generate`. A test checks that they are current."""
 
 import json
+import re
 import shutil
 import subprocess
 from collections import defaultdict
@@ -46,7 +47,7 @@ def rules(*helm_arguments):
     command = [helm, "template", CHART, "--show-only", "templates/prometheusrule.yaml", *helm_arguments]
     rendered = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     groups = rendered.partition("\nspec:\n")[2].splitlines()
-    text = "".join(f"{line[2:]}\n" for line in groups if line.strip())
+    text = re.sub(r"\n{3,}", "\n\n", "".join(f"{line[2:].rstrip()}\n" for line in groups)).rstrip() + "\n"
     assert yaml.safe_load(text)["groups"]
     return "# Made from helm/mfu-exporter by `make generate`.\n" + text
 

@@ -1,449 +1,874 @@
 # Made from helm/mfu-exporter by `make generate`.
 groups:
+  # A recorded name begins with what it has one series for: a rank, a pod or a run. A run is told from others by its
+  # cluster, namespace, name and Slurm job, of which only the name need be there. No rule depends on the order in which
+  # the rules are evaluated. `scope` is empty, except in what a release with a selector records.
   - name: mfu-exporter
     interval: 30s
     rules:
-      - record: run:training_state:ranks
-        expr: |-
-          count by (namespace, run, state) ((training_state{state!~"finished|failed", } == 1 unless on (namespace, run, rank) training_state{state=~"finished|failed", } == 1) or training_state{state=~"finished|failed", } == 1)
-      - record: run:training_ranks:live
-        expr: |-
-          sum by (namespace, run) (run:training_state:ranks{state!~"finished|failed"})
-      - record: run:training_world_size:max
-        expr: |-
-          max by (namespace, run) (training_world_size{}) and run:training_ranks:live
-      - record: rank:training_finished:recently
-        expr: |-
-          max by (namespace, run, rank) (max_over_time(training_state{state="finished", }[2m]) == 1)
-      - record: rank:training_failed:recently
-        expr: |-
-          max by (namespace, run, rank) (max_over_time(training_state{state="failed", }[2m]) == 1)
-      - record: run:training_ranks:seen
-        expr: |-
-          run:training_ranks:live or count by (namespace, run) (rank:training_finished:recently or rank:training_failed:recently)
-      - record: run:training_finished:timestamp
-        expr: |-
-          time() + 0 * (count by (namespace, run) (rank:training_finished:recently) >= min_over_time(run:training_world_size:max[2m]))
-          or run:training_finished:timestamp and last_over_time(run:training_ranks:seen[2h])
-      - record: rank:training_lost:code
-        expr: |-
-          (
-            2 * rank:training_failed:recently
-            or (rank:training_lost:code or 0 * max by (namespace, run, rank) (rank:training_state:live))
-            unless rank:training_finished:recently
-          )
-          unless on (namespace, run) run:training_ranks:live >= run:training_world_size:max
-          unless on (namespace, run, rank) (training_state{state!~"finished|failed", } == 1 unless on (namespace, run, rank) training_state{state=~"finished|failed", } == 1)
-          and on (namespace, run) last_over_time(run:training_ranks:seen[1h])
+      # ---- What each rank is doing ----
+
+      # The ranks that are running, with the time as their value. Where series are pushed, a rank's last state stays
+      # visible for minutes beside its end, so the end wins.
       - record: rank:training_state:live
         expr: |-
-          max by (namespace, run, rank, state) (training_state{state!~"finished|failed", } == 1 unless on (namespace, run, rank) training_state{state=~"finished|failed", } == 1)
-      - record: rank:training_lost:timestamp
-        expr: |-
-          (max by (namespace, run, rank) (last_over_time(training_alive_timestamp_seconds{}[2m])) or rank:training_lost:timestamp)
-          and rank:training_lost:code
-      - record: rank:training_lost:cause
-        expr: |-
-          (
-            topk by (namespace, run, rank) (1, max by (namespace, run, rank, cause) (last_over_time(training_failure{}[2m])))
-            or on (namespace, run, rank) rank:training_lost:cause
+          time() * max without (job, instance, container, endpoint, prometheus_replica, scope) (
+            training_state{state!~"finished|failed"} == 1
+            unless on (cluster, namespace, run, slurm_job, rank) training_state{state=~"finished|failed"} == 1
           )
-          and on (namespace, run, rank) rank:training_lost:code == 2
+
+      # How many ranks are in each state.
+      - record: run:training_state:ranks
+        expr: |-
+          count by (cluster, namespace, run, slurm_job, state) (rank:training_state:live{scope=""})
+          or count by (cluster, namespace, run, slurm_job, state) (max by (cluster, namespace, run, slurm_job, rank, state) (training_state{state=~"finished|failed"} == 1))
+
+      # A 1 for each run that is running, with the labels that its alerts get: those of rank 0, or else of any rank.
+      # A run whose state is not collected at all is known by its work.
+      - record: run:training_labels:info
+        expr: |-
+          topk by (cluster, namespace, run, slurm_job) (1, group without (rank, state, node, pod, of) (
+            rank:training_state:live{rank="0", scope=""}
+            or on (cluster, namespace, run, slurm_job) topk by (cluster, namespace, run, slurm_job) (1, rank:training_state:live{scope=""})
+            or on (cluster, namespace, run, slurm_job) (
+              run:training_work:rate{of="promised_flops", scope=""}
+              unless on (cluster, namespace, run, slurm_job) last_over_time(run:training_state:ranks{scope=""}[7200s])
+            )
+          ))
+
+      # The running ranks that have made no step lately.
       - record: rank:training_stalled:state
         expr: |-
-          rank:training_state:live
-          unless on (namespace, run, rank) changes(training_steps_total{}[2m]) > 0
-          unless on (namespace, run, rank) changes(training_last_step_timestamp_seconds{}[2m]) > 0
-      - record: rank:training_stalled:seconds
-        expr: |-
-          0 * rank:training_stalled:state
-          + on (namespace, run, rank) group_left () (time() - max by (namespace, run, rank) (training_last_step_timestamp_seconds{}))
-          or 0 * rank:training_stalled:state
+          rank:training_state:live{state!="idle", scope=""}
+          unless on (cluster, namespace, run, slurm_job, rank) changes(training_steps_total[2m]) > 0
+          unless on (cluster, namespace, run, slurm_job, rank) changes(training_last_step_timestamp_seconds[2m]) > 0
+
+      # Those of them that only wait for another rank. On a GPU the host does not block in a collective. There a waiting
+      # rank is one that has entered more collectives than some other.
       - record: rank:training_stalled:waiting
         expr: |-
-          rank:training_stalled:state and on (namespace, run, rank) (
-            training_sync_waiting{} == 1
-            or on (namespace, run, rank) training_collectives{}
-            > on (namespace, run, group) group_left () min by (namespace, run, group) (training_collectives{})
+          rank:training_stalled:state{scope=""} and on (cluster, namespace, run, slurm_job, rank) (
+            training_sync_waiting == 1
+            or on (cluster, namespace, run, slurm_job, rank) training_collectives
+              > on (cluster, namespace, run, slurm_job, group) group_left () min by (cluster, namespace, run, slurm_job, group) (training_collectives)
           )
-      - record: run:training_model_flops:rate
+
+      # ---- A run's MFU, and where its peak went ----
+
+      # All that a run did in the last 5m, summed over its ranks.
+      # One rule holds it all, so that every ratio below is made of readings from the same moment.
+      - record: run:training_window:rate
         expr: |-
-          sum by (namespace, run) (rate(training_model_flops_total{}[5m]))
-      - record: run:training_promised_flops:rate
+          label_replace(sum by (cluster, namespace, run, slurm_job) (rate(training_model_flops_total[5m])), "of", "model_flops", "", "")
+          or label_replace(sum by (cluster, namespace, run, slurm_job) (rate(training_promised_flops_total[5m])), "of", "promised_flops", "", "")
+          or label_replace(sum by (cluster, namespace, run, slurm_job) (rate(training_padding_flops_total[5m])), "of", "padding", "", "")
+          or label_replace(sum by (cluster, namespace, run, slurm_job) (rate(training_recomputed_flops_total[5m])), "of", "recomputation", "", "")
+          or label_replace(sum by (cluster, namespace, run, slurm_job) (rate(training_tokens_total[5m])), "of", "tokens", "", "")
+          or label_replace(sum by (cluster, namespace, run, slurm_job) (rate(training_steps_total[5m])), "of", "steps", "", "")
+          or label_replace(sum by (cluster, namespace, run, slurm_job, phase) (rate(training_phase_seconds_total[5m])), "of", "seconds", "", "")
+          or label_replace(avg by (cluster, namespace, run, slurm_job, part) (training_wait_ratio), "of", "wait", "", "")
+
+      # The mean step time of the runs whose steps are so long that a window may hold none, while they are training.
+      - record: run:training_long_step:seconds
         expr: |-
-          sum by (namespace, run) (rate(training_promised_flops_total{}[5m]))
-      - record: run:training_padding_flops:rate
+          avg_over_time(run:training_step:seconds{scope=""}[30m]) > 300 / 2
+          and on (cluster, namespace, run, slurm_job) run:training_state:ranks{state=~"training|generate|reference", scope=""}
+          unless on (cluster, namespace, run, slurm_job) run:training_state:ranks{state=~"starting|eval|checkpoint", scope=""}
+
+      # The figures of those runs, while their window holds a step.
+      - record: run:training_long_window:rate
         expr: |-
-          sum by (namespace, run) (rate(training_padding_flops_total{}[5m]))
-      - record: run:training_recomputed_flops:rate
+          run:training_window:rate{scope=""}
+          and on (cluster, namespace, run, slurm_job) (run:training_window:rate{of="steps", scope=""} > 0 and on (cluster, namespace, run, slurm_job) run:training_long_step:seconds{scope=""})
+
+      # The window's figures. Where steps are long, they are kept until the next step.
+      - record: run:training_work:rate
         expr: |-
-          sum by (namespace, run) (rate(training_recomputed_flops_total{}[5m]))
-      - record: run:training_tokens:rate
-        expr: |-
-          sum by (namespace, run) (rate(training_tokens_total{}[5m]))
-      - record: run:training_steps:rate
-        expr: |-
-          sum by (namespace, run) (rate(training_steps_total{}[5m]))
-      - record: run:training_phase_seconds:rate
-        expr: |-
-          sum by (namespace, run, phase) (rate(training_phase_seconds_total{}[5m]))
-      - record: run:training_long_steps:rate
-        expr: |-
-          0 < avg_over_time(run:training_steps:rate[30m]) / run:training_ranks:live < 2 / 300
-          unless on (namespace, run) run:training_state:ranks{state=~"starting|eval|checkpoint"}
-      - record: run:training_phase:ratio
-        expr: |-
-          run:training_phase_seconds:rate / on (namespace, run) group_left () (sum by (namespace, run) (run:training_phase_seconds:rate) > 0)
-          or run:training_phase:ratio and on (namespace, run) run:training_long_steps:rate
-      - record: run:training_goodput:ratio
-        expr: |-
-          sum by (namespace, run) (run:training_phase:ratio{phase=~"forward|backward|optimizer"})
+          last_over_time(run:training_long_window:rate{scope=""}[30m]) and on (cluster, namespace, run, slurm_job) run:training_long_step:seconds{scope=""}
+          or run:training_window:rate{scope=""}
+
+      # Summed model FLOPs over summed promised FLOPs.
       - record: run:training_mfu:ratio
         expr: |-
-          run:training_model_flops:rate / (run:training_promised_flops:rate > 0)
-          or run:training_mfu:ratio and on (namespace, run) run:training_long_steps:rate
-      - record: run:training_tokens:per_second
-        expr: |-
-          run:training_tokens:rate * run:training_ranks:live / (sum by (namespace, run) (run:training_phase_seconds:rate) > 0)
-          or run:training_tokens:per_second and on (namespace, run) run:training_long_steps:rate
-      - record: run:training_peak_named:ratio
-        expr: |-
-          label_replace(run:training_mfu:ratio, "part", "useful", "", "")
-          or label_replace(run:training_padding_flops:rate / (run:training_promised_flops:rate > 0), "part", "padding", "", "")
-          or label_replace(run:training_recomputed_flops:rate / (run:training_promised_flops:rate > 0), "part", "recomputation", "", "")
-          or sum by (namespace, run, part) (
-            label_replace(run:training_phase:ratio{phase=~"data|optimizer|eval|generate|reference|encode|checkpoint"}, "part", "$1", "phase", "(.+)")
-          ) and on (namespace, run) run:training_mfu:ratio
-          or avg by (namespace, run, part) (training_wait_ratio{}) and on (namespace, run) run:training_mfu:ratio
-          or run:training_peak_named:ratio and on (namespace, run) run:training_long_steps:rate
-      - record: run:training_peak:ratio
-        expr: |-
-          run:training_peak_named:ratio
-          or label_replace(1 - sum by (namespace, run) (run:training_peak_named:ratio), "part", "rest", "", "")
-      - record: rank:training_wall_seconds:rate
-        expr: |-
-          sum by (namespace, run, rank) (rate(training_step_duration_seconds_sum{}[5m])) > 0
-      - record: run:training_step:seconds
-        expr: |-
-          sum by (namespace, run) (rank:training_wall_seconds:rate) / (run:training_steps:rate > 0)
-          or run:training_step:seconds and on (namespace, run) run:training_long_steps:rate
-      - record: rank:training_pause_seconds:rate
-        expr: |-
-          sum by (namespace, run, rank) (rate(training_phase_seconds_total{phase=~"eval|checkpoint", }[5m]))
-      - record: rank:training_data_wait:ratio
-        expr: |-
-          sum by (namespace, run, rank) (rate(training_phase_seconds_total{phase="data", }[5m]))
-          / (rank:training_wall_seconds:rate - rank:training_pause_seconds:rate > 0)
-          or rank:training_data_wait:ratio and on (namespace, run) run:training_long_steps:rate unless on (namespace, run, rank) (rank:training_lost:code or rank:training_finished:recently)
-      - record: rank:training_slack:ratio
-        expr: |-
-          (
-            (
-              rank:training_wall_seconds:rate * (
-                sum by (namespace, run, rank) (
-                  training_wait_ratio{part="communication", }
-                  unless on (namespace, run, rank) training_sync_wait_seconds_total{}
-                ) unless on (namespace, run, rank) training_wait_ratio{part="bubble", }
-              )
-              or sum by (namespace, run, rank) (rate(training_sync_wait_seconds_total{}[5m]))
-            )
-            + rank:training_pause_seconds:rate
-          ) / rank:training_wall_seconds:rate
-          or rank:training_slack:ratio and on (namespace, run) run:training_long_steps:rate unless on (namespace, run, rank) (rank:training_lost:code or rank:training_finished:recently)
-      - record: rank:training_lag:ratio
-        expr: |-
-          avg by (namespace, run) (rank:training_slack:ratio >= on (namespace, run) group_left () quantile by (namespace, run) (0.5, rank:training_slack:ratio))
-          - on (namespace, run) group_right () rank:training_slack:ratio
-      - record: rank:training_lag:highest
-        expr: |-
-          topk by (namespace, run) (1, rank:training_lag:ratio)
-      - record: rank:training_gpu_throttled:now
-        expr: |-
-          max by (namespace, run, rank, gpu_uuid, reason) (training_gpu_throttled{reason=~"thermal|hardware|power_brake", } == 1)
-      - record: rank:training_gpu_throttled:ratio
-        expr: |-
-          count_over_time(rank:training_gpu_throttled:now[5m])
-          / on (namespace, run) group_left () count_over_time(run:training_ranks:live[5m])
-      - record: run:training_lone_pause:ratio
-        expr: |-
-          clamp_min(max by (namespace, run) (rank:training_pause_seconds:rate / rank:training_wall_seconds:rate) - sum by (namespace, run) (run:training_phase:ratio{phase=~"eval|checkpoint"}), 0)
-          or run:training_lone_pause:ratio and on (namespace, run) run:training_long_steps:rate
-      - record: run:training_pause:ratio
-        expr: |-
-          sum by (namespace, run) (run:training_phase:ratio{phase=~"eval|checkpoint"}) + min_over_time(run:training_lone_pause:ratio[2m])
-          or sum by (namespace, run) (run:training_phase:ratio{phase=~"eval|checkpoint"})
-          or 0 * run:training_mfu:ratio
+          run:training_work:rate{of="model_flops", scope=""} / on (cluster, namespace, run, slurm_job) (run:training_work:rate{of="promised_flops", scope=""} > 0)
+
+      # The MFU without evaluation and checkpoints. If the window holds one, it is scaled by how much longer that made a step.
       - record: run:training_mfu_between_pauses:ratio
         expr: |-
-          run:training_mfu:ratio / (1 - run:training_pause:ratio > 0)
-          unless on (namespace, run) (run:training_state:ranks unless on (namespace, run) run:training_ranks:live)
-      - record: run:training_mfu_dropped:ratio
+          run:training_work:rate{of="model_flops", scope=""} / on (cluster, namespace, run, slurm_job) (run:training_work:rate{of="promised_flops", scope=""} > 0)
+          * on (cluster, namespace, run, slurm_job) (
+            sum by (cluster, namespace, run, slurm_job) (run:training_work:rate{of="seconds", scope=""})
+              / on (cluster, namespace, run, slurm_job) (run:training_work:rate{of="steps", scope=""} > 0)
+              / on (cluster, namespace, run, slurm_job) last_over_time(run:training_step:seconds{scope=""}[30m])
+              and on (cluster, namespace, run, slurm_job) run:training_work:rate{phase=~"eval|checkpoint", scope=""} > 0
+            or group by (cluster, namespace, run, slurm_job) (run:training_work:rate{of="promised_flops", scope=""})
+          )
+
+      # The share of time in forward, backward and optimizer.
+      - record: run:training_goodput:ratio
         expr: |-
-          run:training_mfu_between_pauses:ratio < (1 - 0.15) * run:training_mfu_baseline:ratio
-          or (
-            run:training_mfu_between_pauses:ratio
-            and min_over_time(run:training_mfu_between_pauses:ratio[2m]) < (1 - 0.15 / 2) * run:training_mfu_baseline:ratio
-            or run:training_mfu_dropped:ratio and run:training_ranks:live unless run:training_mfu_between_pauses:ratio
-          ) and on (namespace, run) ALERTS{alertname="TrainingMFUDrop", alertstate="firing"}
+          sum by (cluster, namespace, run, slurm_job) (run:training_work:rate{phase=~"forward|backward|optimizer", scope=""})
+          / (sum by (cluster, namespace, run, slurm_job) (run:training_work:rate{of="seconds", scope=""}) > 0)
+
+      # The parts of the peak that have a name: three shares of the promised FLOPs, and then shares of the time.
+      - record: run:training_peak_named:ratio
+        expr: |-
+          sum by (cluster, namespace, run, slurm_job, part) (
+            (
+              label_replace(run:training_work:rate{of="model_flops", scope=""}, "part", "useful", "", "")
+              or label_replace(run:training_work:rate{of=~"padding|recomputation", scope=""}, "part", "$1", "of", "(.+)")
+            ) / on (cluster, namespace, run, slurm_job) group_left () run:training_work:rate{of="promised_flops", scope=""}
+            or label_replace(run:training_work:rate{of="seconds", phase!~"forward|backward|other", scope=""}, "part", "$1", "phase", "(.+)")
+              / on (cluster, namespace, run, slurm_job) group_left () (sum by (cluster, namespace, run, slurm_job) (run:training_work:rate{of="seconds", scope=""}) > 0)
+            or run:training_work:rate{of="wait", scope=""}
+          )
+          and on (cluster, namespace, run, slurm_job) run:training_work:rate{of="promised_flops", scope=""} > 0
+
+      # Those and the rest, which sum to 1.
+      - record: run:training_peak:ratio
+        expr: |-
+          run:training_peak_named:ratio{scope=""}
+          or label_replace(1 - sum by (cluster, namespace, run, slurm_job) (run:training_peak_named:ratio{scope=""}), "part", "rest", "", "")
+
+      # ---- How runs and ranks end ----
+      # The first six rules note events, with their time as the value. The last three read those notes.
+
+      # A run appears, after an absence of over 1h. `allocation` is its Slurm job without the step.
+      - record: run:training_start:timestamp
+        expr: |-
+          time() * label_replace(group by (cluster, namespace, run, slurm_job) (run:training_state:ranks{scope=""}), "allocation", "$1", "slurm_job", "([^.]*).*")
+          unless on (cluster, namespace, run, slurm_job) last_over_time(run:training_state:ranks{scope=""}[1h] offset 2m)
+
+      # All the ranks of a run are running. After a restart on fewer ranks, that is all of those.
+      - record: run:training_whole:timestamp
+        expr: |-
+          max by (cluster, namespace, run, slurm_job) (rank:training_state:live{scope=""})
+          and count by (cluster, namespace, run, slurm_job) (rank:training_state:live{scope=""}) >= max by (cluster, namespace, run, slurm_job) (training_world_size)
+
+      # A rank finishes. That may be seen by a single scrape, between two evaluations, so it is looked for in a range.
+      - record: rank:training_finished:timestamp
+        expr: |-
+          time() * group by (cluster, namespace, run, slurm_job, rank) (max_over_time(training_state{state="finished"}[2m]) == 1)
+
+      # The same for the run, which is cheaper to look far back for.
+      - record: run:training_finished:timestamp
+        expr: |-
+          time() * group by (cluster, namespace, run, slurm_job) (max_over_time(training_state{state="finished"}[2m]) == 1)
+
+      # A rank fails, and `cause` says how.
+      - record: rank:training_failed:timestamp
+        expr: |-
+          time() * group by (cluster, namespace, run, slurm_job, rank, cause) (
+            max_over_time(training_failure[2m])
+            or on (cluster, namespace, run, slurm_job, rank) label_replace(
+              max_over_time(training_state{state="failed"}[2m]) == 1, "cause", "unknown", "", ""
+            )
+          )
+
+      # A rank stops running, and the value is when it last was. The agent's own time is the more exact. Where there is
+      # none, that of the rules is looked for in a shorter range, so that it never comes after the agent's has run out.
+      - record: rank:training_left:timestamp
+        expr: |-
+          max without (state, job, instance, container, endpoint, prometheus_replica, scope) (
+            (
+              last_over_time(training_alive_timestamp_seconds[5m])
+              or on (cluster, namespace, run, slurm_job, rank) last_over_time(rank:training_state:live{scope=""}[2m])
+            )
+            unless on (cluster, namespace, run, slurm_job, rank) (
+              training_state{state!~"finished|failed"} == 1
+              unless on (cluster, namespace, run, slurm_job, rank) training_state{state=~"finished|failed"} == 1
+            )
+          )
+
+      # The ranks that have not come back since.
+      - record: rank:training_gone:timestamp
+        expr: |-
+          topk by (cluster, namespace, run, slurm_job, rank) (1, last_over_time(rank:training_left:timestamp{scope=""}[7200s]))
+          unless on (cluster, namespace, run, slurm_job, rank) training_state{state!~"finished|failed"} == 1
+
+      # Those of them that are missed. A rank is not missed if it finished, if its run has since been whole without it, or
+      # if a later step of its Slurm job has taken the run's name. Its `cause` is that of its failure, or else `vanished`.
+      # It is forgotten 1h after the run's last rank went. The 5 s allow for a kill, which the agent dates early.
+      - record: rank:training_lost:timestamp
+        expr: |-
+          (
+            rank:training_gone:timestamp{scope=""}
+            unless rank:training_gone:timestamp{scope=""}
+              <= on (cluster, namespace, run, slurm_job, rank) group_left () max_over_time(rank:training_finished:timestamp{scope=""}[7200s])
+            unless rank:training_gone:timestamp{scope=""} + 120 + 5
+              < on (cluster, namespace, run, slurm_job) group_left () max_over_time(run:training_whole:timestamp{scope=""}[7200s])
+            unless on (cluster, namespace, run, slurm_job, rank) (
+              label_replace(rank:training_gone:timestamp{scope=""}, "allocation", "$1", "slurm_job", "([^.]*).*")
+                < on (cluster, namespace, run, allocation) group_left ()
+                max by (cluster, namespace, run, allocation) (max_over_time(run:training_start:timestamp{scope=""}[7200s]))
+              unless on (cluster, namespace, run, slurm_job) topk by (cluster, namespace, run, allocation) (1, max_over_time(run:training_start:timestamp{scope=""}[7200s]))
+            )
+          )
+          + on (cluster, namespace, run, slurm_job, rank) group_left (cause) 0 * (
+            topk by (cluster, namespace, run, slurm_job, rank) (1, max_over_time(rank:training_failed:timestamp{scope=""}[7200s]))
+              >= on (cluster, namespace, run, slurm_job, rank) group_left () rank:training_gone:timestamp{scope=""}
+            or on (cluster, namespace, run, slurm_job, rank) label_replace(rank:training_gone:timestamp{scope=""}, "cause", "vanished", "", "")
+          )
+          and on (cluster, namespace, run, slurm_job) (
+            run:training_labels:info{scope=""} or rank:training_gone:timestamp{scope=""} > time() - 3600
+          )
+
+      # The number of lost ranks, in the runs where something broke. That is where a rank failed of itself, where others
+      # are still at work, or where others went on for a while. Any other run with lost ranks was stopped from outside.
+      # Before the first step, ranks that leave one by one may only have been given another name by their script.
+      - record: run:training_broken:ranks
+        expr: |-
+          count by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""}) and on (cluster, namespace, run, slurm_job) (
+            rank:training_lost:timestamp{cause!~"vanished|SIGTERM|SIGUSR[12]|KeyboardInterrupt|exit code 1(30|43)", scope=""}
+            or run:training_state:ranks{state!~"starting|idle|finished|failed", scope=""}
+            or max by (cluster, namespace, run, slurm_job) (rank:training_gone:timestamp{scope=""})
+              - min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""}) > 60
+              and on (cluster, namespace, run, slurm_job) max_over_time(run:training_window:rate{of="steps", scope=""}[7200s]) > 0
+          )
+
+      # ---- What sets one rank apart from the others ----
+
+      # A rank's shares of its wall time: in three phases if it had any, and `waiting` for other ranks. `steps` is its steps a second.
+      # One rule holds them all, so that the next three are made of readings from the same moment. It uses delta(), since
+      # rate() reads a counter that was 0 a little low, and a first long checkpoint is nearly all of its window.
+      - record: rank:training_time:ratio
+        expr: |-
+          max without (job, instance, container, endpoint, prometheus_replica, scope) (
+            (
+              delta(training_phase_seconds_total{phase=~"data|eval|checkpoint"}[5m]) > 0
+              or label_replace(delta(training_sync_wait_seconds_total[5m]), "phase", "waiting", "", "")
+              or label_replace(delta(training_steps_total[5m]), "phase", "steps", "", "")
+            )
+            / ignoring (phase) group_left () (delta(training_step_duration_seconds_sum[5m]) > 0)
+          )
+
+      # The seconds that a step takes without evaluation and checkpoints, on the rank where that is least. Where one rank
+      # saves alone, the others wait for it, and would count that time as training.
+      - record: run:training_step:seconds
+        expr: |-
+          min by (cluster, namespace, run, slurm_job) (
+            (1 - sum without (phase) (rank:training_time:ratio{phase=~"eval|checkpoint", scope=""}))
+            / ignoring (phase) (rank:training_time:ratio{phase="steps", scope=""} > 0) > 0
+          )
+          or 1 / max by (cluster, namespace, run, slurm_job) (rank:training_time:ratio{phase="steps", scope=""} > 0)
+
+      # The share of its training time that a rank waits for batches. Where the window holds no such wait, as between two
+      # long steps, the agent's own gauge stands in, which holds the share of the last step.
+      - record: rank:training_data_wait:ratio
+        expr: |-
+          max without (phase, job, instance, container, endpoint, prometheus_replica, scope) (
+            rank:training_time:ratio{phase="data", scope=""}
+              / ignoring (phase) (1 - sum without (phase) (rank:training_time:ratio{phase=~"eval|checkpoint", scope=""}) > 0)
+            or on (cluster, namespace, run, slurm_job, rank) rank:training_time:ratio{phase="data", scope=""}
+            or on (cluster, namespace, run, slurm_job, rank) (training_data_wait_ratio and on (cluster, namespace, run, slurm_job) run:training_work:rate{of="steps", scope=""} > 0)
+          )
+
+      # The share of its time that a rank waits for others. One that evaluates or saves for them is not slow, so that time
+      # counts as waiting. The agent's gauge stands in where steps are long, and where waits are timed in only some steps
+      # and have no counter. A run whose waits are unknown is left out. So are the stages of a pipeline, which wait unequally.
+      - record: rank:training_slack:ratio
+        expr: |-
+          sum without (phase, scope) (
+            rank:training_time:ratio{phase="waiting", scope=""}
+            or on (cluster, namespace, run, slurm_job, rank) max without (part, job, instance, container, endpoint, prometheus_replica, scope) (training_wait_ratio{part="communication"})
+            or rank:training_time:ratio{phase=~"eval|checkpoint", scope=""} and on (cluster, namespace, run, slurm_job) (
+              rank:training_time:ratio{phase="waiting", rank="0", scope=""} or training_wait_ratio{rank="0"}
+            )
+          )
+          and on (cluster, namespace, run, slurm_job) run:training_work:rate{of="steps", scope=""} > 0
+          unless on (cluster, namespace, run, slurm_job, rank) training_wait_ratio{part="bubble"}
+
+      # How much more the others wait than this rank. It is held against the half of the ranks that wait most, so that a
+      # slow node of two stands out as one slow rank does.
+      - record: rank:training_lag:ratio
+        expr: |-
+          avg by (cluster, namespace, run, slurm_job) (
+            rank:training_slack:ratio{scope=""} >= on (cluster, namespace, run, slurm_job) group_left () quantile by (cluster, namespace, run, slurm_job) (0.5, rank:training_slack:ratio{scope=""})
+          )
+          - on (cluster, namespace, run, slurm_job) group_right () rank:training_slack:ratio{scope=""}
+
+      # The slowest rank of each run.
+      - record: rank:training_lag:highest
+        expr: |-
+          max by (cluster, namespace, run, slurm_job, rank) (topk by (cluster, namespace, run, slurm_job) (1, rank:training_lag:ratio{scope=""}))
+
+      # The share of the time that a GPU is throttled, if it ever is.
+      - record: rank:training_gpu_throttled:ratio
+        expr: |-
+          max without (job, instance, container, endpoint, prometheus_replica, scope) (
+            avg_over_time(training_gpu_throttled{reason=~"thermal|hardware|power_brake"}[5m]) > 0
+          )
+
+      # ---- A run's own baseline, and why its MFU fell below that ----
+
+      # A 1 whose label `since` is the time at which a run of this name last finished, or 0. A restart keeps it, and with it
+      # the baseline. A new job that takes the name of a finished one gets a new `since`, and starts afresh.
       - record: run:training_job:since
         expr: |-
-          count_values by (namespace, run) ("since", run:training_finished:timestamp or 0 * run:training_promised_flops:rate)
-          and on (namespace, run) run:training_promised_flops:rate
+          count_values by (cluster, namespace, run, slurm_job) ("since",
+            max_over_time(run:training_finished:timestamp{scope=""}[1d]) or on (cluster, namespace, run, slurm_job) 0 * run:training_labels:info{scope=""}
+          )
+          and on (cluster, namespace, run, slurm_job) run:training_labels:info{scope=""}
+
+      # The readings that the baseline is made of. Those of the warm-up stay out. So do those of a drop, or the baseline
+      # would sink to meet them. This rule and the next are the only ones that feed each other.
       - record: run:training_mfu_healthy:ratio
         expr: |-
           (
-            run:training_mfu_between_pauses:ratio unless run:training_mfu_dropped:ratio
-            and run:training_promised_flops:rate offset 5m
-            unless run:training_finished:timestamp > time() - 300
-          ) * on (namespace, run) group_left (since) run:training_job:since
+            run:training_mfu_between_pauses:ratio{scope=""}
+            and on (cluster, namespace, run, slurm_job) run:training_mfu:ratio{scope=""} offset 5m
+            unless on (cluster, namespace, run, slurm_job) last_over_time(run:training_finished:timestamp{scope=""}[5m])
+            unless run:training_mfu_between_pauses:ratio{scope=""} < (1 - 0.15) * run:training_mfu_baseline:ratio{scope=""}
+            unless on (cluster, namespace, run, slurm_job) ALERTS{alertname="TrainingMFUDrop", alertstate="firing", scope=""}
+          ) * on (cluster, namespace, run, slurm_job) group_left (since) run:training_job:since{scope=""}
+
+      # Their median, once there are five.
       - record: run:training_mfu_baseline:ratio
         expr: |-
-          max by (namespace, run) (
-            quantile_over_time(0.5, run:training_mfu_healthy:ratio[2h])
-            and count_over_time(run:training_mfu_healthy:ratio[2h]) >= 5
-            and run:training_job:since
+          max by (cluster, namespace, run, slurm_job) (
+            quantile_over_time(0.5, run:training_mfu_healthy:ratio{scope=""}[2h])
+            and count_over_time(run:training_mfu_healthy:ratio{scope=""}[2h]) >= 5
+            and on (cluster, namespace, run, slurm_job, since) run:training_job:since{scope=""}
           )
+
+      # How large each possible cause of a drop is now, evaluation and checkpoints apart.
       - record: run:training_cause:ratio
         expr: |-
-          sum by (namespace, run, cause) (label_replace(run:training_peak:ratio{part!~"useful|eval|checkpoint"}, "cause", "$1", "part", "(.+)"))
-          / on (namespace, run) group_left () (1 - sum by (namespace, run) (run:training_phase:ratio{phase=~"eval|checkpoint"}) > 0 or 1 + 0 * run:training_mfu:ratio)
-          or label_replace(max by (namespace, run) (rank:training_lag:highest), "cause", "straggler", "", "")
-          or label_replace(max by (namespace, run) (rank:training_gpu_throttled:ratio) or 0 * run:training_mfu:ratio, "cause", "throttling", "", "")
+          sum by (cluster, namespace, run, slurm_job, cause) (label_replace(run:training_peak:ratio{part!~"useful|eval|checkpoint", scope=""} != 0, "cause", "$1", "part", "(.+)"))
+            / on (cluster, namespace, run, slurm_job) group_left () (sum by (cluster, namespace, run, slurm_job) (run:training_peak:ratio{part!~"eval|checkpoint", scope=""}) > 0)
+          or label_replace(max by (cluster, namespace, run, slurm_job) (rank:training_lag:highest{scope=""}), "cause", "straggler", "", "")
+          or label_replace(
+            max by (cluster, namespace, run, slurm_job) (rank:training_gpu_throttled:ratio{scope=""}) or on (cluster, namespace, run, slurm_job) 0 * run:training_mfu:ratio{scope=""},
+            "cause", "throttling", "", ""
+          )
+
+      # The same, only while the run is healthy.
       - record: run:training_cause_healthy:ratio
         expr: |-
-          run:training_cause:ratio * on (namespace, run) group_left (since) (1 + 0 * run:training_mfu_healthy:ratio)
+          run:training_cause:ratio{scope=""}
+          * on (cluster, namespace, run, slurm_job) group_left (since) topk by (cluster, namespace, run, slurm_job) (1, group by (cluster, namespace, run, slurm_job, since) (run:training_mfu_healthy:ratio{scope=""}))
+
+      # For the runs whose MFU is down, how much each cause has grown. One that is new has grown by all of its size.
       - record: run:training_cause:growth
         expr: |-
-          run:training_cause:ratio - max by (namespace, run, cause) (
-            quantile_over_time(0.5, run:training_cause_healthy:ratio[2h])
-            and on (namespace, run, since) run:training_job:since
+          (
+            run:training_cause:ratio{scope=""} - on (cluster, namespace, run, slurm_job, cause) max by (cluster, namespace, run, slurm_job, cause) (
+              quantile_over_time(0.5, run:training_cause_healthy:ratio{scope=""}[2h])
+              and on (cluster, namespace, run, slurm_job, since) run:training_job:since{scope=""}
+            )
+            or on (cluster, namespace, run, slurm_job, cause) run:training_cause:ratio{scope=""}
           )
-          and on (namespace, run) run:training_mfu_between_pauses:ratio
-      - record: run:training_drop_cause:score
+          and on (cluster, namespace, run, slurm_job) run:training_mfu_between_pauses:ratio{scope=""} < (1 - 0.15 / 2) * run:training_mfu_baseline:ratio{scope=""}
+
+      # The likeliest cause, with the time as its value, so that the latest can be looked up during a pause.
+      # A throttled GPU also makes a straggler, and either swells `rest`, so the first of these three lines that holds wins.
+      # A tenth of the time costs a tenth of the MFU, but wasted FLOPs come wholly out of it, so those are scaled to match.
+      - record: run:training_drop_cause:timestamp
         expr: |-
-          topk by (namespace, run) (1,
-            3 + max by (namespace, run, rank) (rank:training_gpu_throttled:ratio)
-            + on (namespace, run) group_left (cause) 0 * (run:training_cause:growth{cause="throttling"} > 0.5)
-            or 2 + rank:training_lag:highest
-            + on (namespace, run) group_left (cause) 0 * (run:training_cause:growth{cause="straggler"} > 0.15 / 2)
-            or run:training_cause:growth{cause=~"padding|recomputation"} / on (namespace, run) group_left () (run:training_mfu_baseline:ratio > 0) > 0
-            or run:training_cause:growth{cause!~"throttling|straggler"} > 0
+          time() * group by (cluster, namespace, run, slurm_job, rank, cause) (
+            topk by (cluster, namespace, run, slurm_job) (1, rank:training_gpu_throttled:ratio{scope=""})
+              * on (cluster, namespace, run, slurm_job) group_left (cause) (run:training_cause:growth{cause="throttling", scope=""} > 0.5)
+            or on (cluster, namespace, run, slurm_job) rank:training_lag:highest{scope=""}
+              * on (cluster, namespace, run, slurm_job) group_left (cause) (run:training_cause:growth{cause="straggler", scope=""} > 0.15 / 2)
+            or on (cluster, namespace, run, slurm_job) topk by (cluster, namespace, run, slurm_job) (1,
+              run:training_cause:growth{cause=~"padding|recomputation", scope=""}
+                / on (cluster, namespace, run, slurm_job) group_left () (run:training_mfu_baseline:ratio{scope=""} > 0) > 0
+              or run:training_cause:growth{cause!~"throttling|straggler", scope=""} > 0
+            )
           )
-          or on (namespace, run) (run:training_drop_cause:score and on (namespace, run) run:training_mfu_dropped:ratio)
-      - alert: TrainingMFUDrop
-        expr: "run:training_mfu_dropped:ratio"
-        for: 7m
-        labels:
-          severity: warning
-        annotations:
-          cause: "{{ with printf \"run:training_drop_cause:score{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Labels.cause }}{{ with .Labels.rank }} on rank {{ . }}{{ else }} across its ranks{{ end }}{{ end }}{{ else }}unknown{{ end }}"
-          description: "MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} fell from {{ with printf \"run:training_mfu_baseline:ratio{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Value | humanizePercentage }}{{ end }}{{ else }}unknown{{ end }} to {{ $value | humanizePercentage }}, evaluation and checkpoints apart. Likeliest cause: {{ with printf \"run:training_drop_cause:score{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Labels.cause }}{{ with .Labels.rank }} on rank {{ . }}{{ else }} across its ranks{{ end }}{{ end }}{{ else }}unknown{{ end }}.{{ with printf \"topk(1, training_hotspot_ratio{namespace=%q,run=%q})\" $labels.namespace $labels.run | query }}{{ with first . }} On rank {{ .Labels.rank }}, {{ .Labels.location }} has gained {{ .Value | humanizePercentage }} of the time.{{ end }}{{ end }}"
-          summary: "MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} fell to {{ $value | humanizePercentage }}"
-          runbook_url: "docs/runbook.md#trainingmfudrop"
-      - alert: TrainingStalled
-        expr: "rank:training_stalled:seconds{state=\"checkpoint\"}"
-        for: 45m
-        labels:
-          severity: critical
-          state: checkpoint
-        annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state checkpoint with no step for over 45m.{{ if $value }} Its last step was {{ $value | humanizeDuration }} ago.{{ end }}{{ with printf \"topk(1, training_hotspot_ratio{namespace=%q,run=%q,rank=%q})\" $labels.namespace $labels.run $labels.rank | query }} It is at {{ (first .).Labels.location }}.{{ end }}"
-          summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state checkpoint"
-          runbook_url: "docs/runbook.md#trainingstalled"
-      - alert: TrainingStalled
-        expr: "rank:training_stalled:seconds{state=\"eval\"}"
-        for: 1h
-        labels:
-          severity: critical
-          state: eval
-        annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state eval with no step for over 1h.{{ if $value }} Its last step was {{ $value | humanizeDuration }} ago.{{ end }}{{ with printf \"topk(1, training_hotspot_ratio{namespace=%q,run=%q,rank=%q})\" $labels.namespace $labels.run $labels.rank | query }} It is at {{ (first .).Labels.location }}.{{ end }}"
-          summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state eval"
-          runbook_url: "docs/runbook.md#trainingstalled"
-      - alert: TrainingStalled
-        expr: "rank:training_stalled:seconds{state=\"generate\"}"
-        for: 30m
-        labels:
-          severity: critical
-          state: generate
-        annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state generate with no step for over 30m.{{ if $value }} Its last step was {{ $value | humanizeDuration }} ago.{{ end }}{{ with printf \"topk(1, training_hotspot_ratio{namespace=%q,run=%q,rank=%q})\" $labels.namespace $labels.run $labels.rank | query }} It is at {{ (first .).Labels.location }}.{{ end }}"
-          summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state generate"
-          runbook_url: "docs/runbook.md#trainingstalled"
-      - alert: TrainingStalled
-        expr: "rank:training_stalled:seconds{state=\"reference\"}"
-        for: 30m
-        labels:
-          severity: critical
-          state: reference
-        annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state reference with no step for over 30m.{{ if $value }} Its last step was {{ $value | humanizeDuration }} ago.{{ end }}{{ with printf \"topk(1, training_hotspot_ratio{namespace=%q,run=%q,rank=%q})\" $labels.namespace $labels.run $labels.rank | query }} It is at {{ (first .).Labels.location }}.{{ end }}"
-          summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state reference"
-          runbook_url: "docs/runbook.md#trainingstalled"
-      - alert: TrainingStalled
-        expr: "rank:training_stalled:seconds{state=\"starting\"} or last_over_time(rank:training_stalled:seconds{state=\"starting\"}[8m]) and on (namespace, run, rank) rank:training_lost:code"
-        for: 45m
-        labels:
-          severity: critical
-          state: starting
-        annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state starting, or restarting, with no step for over 45m.{{ if $value }} Its last step was {{ $value | humanizeDuration }} ago.{{ end }}{{ with printf \"topk(1, training_hotspot_ratio{namespace=%q,run=%q,rank=%q})\" $labels.namespace $labels.run $labels.rank | query }} It is at {{ (first .).Labels.location }}.{{ end }}"
-          summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state starting"
-          runbook_url: "docs/runbook.md#trainingstalled"
-      - alert: TrainingStalled
-        expr: "rank:training_stalled:seconds{state=\"training\"} unless on (namespace, run) rank:training_state:live{state!=\"training\"} unless (rank:training_stalled:waiting and on (namespace, run) (rank:training_stalled:state unless rank:training_stalled:waiting))"
-        for: 10m
-        labels:
-          severity: critical
-          state: training
-        annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state training with no step for over 10m.{{ if $value }} Its last step was {{ $value | humanizeDuration }} ago.{{ end }}{{ with printf \"topk(1, training_hotspot_ratio{namespace=%q,run=%q,rank=%q})\" $labels.namespace $labels.run $labels.rank | query }} It is at {{ (first .).Labels.location }}.{{ end }}"
-          summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state training"
-          runbook_url: "docs/runbook.md#trainingstalled"
-      - alert: TrainingStraggler
-        expr: "rank:training_lag:ratio > 0.15"
-        for: 10m
-        labels:
-          severity: warning
-        annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is slow: the other ranks spend {{ $value | humanizePercentage }} more of their time waiting than it does."
-          summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is holding the others up"
-          runbook_url: "docs/runbook.md#trainingstraggler"
+
+      # ---- Alerts ----
+
+      # A rank waits for its data loader.
       - alert: TrainingDataStarved
-        expr: "rank:training_data_wait:ratio > 0.2"
+        expr: |-
+          rank:training_data_wait:ratio{muted_alerts!~".*TrainingDataStarved.*", scope=""} > 0.2
+          and on (cluster, namespace, run, slurm_job) run:training_labels:info{scope=""}
         for: 10m
-        labels:
-          severity: warning
+        labels: {"severity":"warning"}
         annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} spends {{ $value | humanizePercentage }} of its training time waiting for its data loader."
-          summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is waiting for data"
-          runbook_url: "docs/runbook.md#trainingdatastarved"
+          summary: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is waiting for data
+          description: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} spends {{ $value | humanizePercentage }}
+            of its training time waiting for its data loader.
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # A GPU's clock is held down for much of the time.
       - alert: TrainingGPUThrottled
-        expr: "rank:training_gpu_throttled:ratio > 0.5"
+        expr: |-
+          rank:training_gpu_throttled:ratio{muted_alerts!~".*TrainingGPUThrottled.*", scope=""} > 0.5
+          and on (cluster, namespace, run, slurm_job) run:training_labels:info{scope=""}
         for: 7m
-        labels:
-          severity: warning
+        labels: {"severity":"warning"}
         annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} runs on {{ $labels.gpu_uuid }}, which is throttled ({{ $labels.reason }}) {{ $value | humanizePercentage }} of the time."
-          summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has a throttled GPU"
-          runbook_url: "docs/runbook.md#traininggputhrottled"
-      - alert: TrainingRankLost
-        expr: "rank:training_lost:code unless (rank:training_lost:timestamp - (rank:training_lost:code == bool 2) > on (namespace, run) group_left () min by (namespace, run) (rank:training_lost:timestamp + 120 * (rank:training_lost:code == bool 0)))"
-        for: 8m
-        labels:
-          severity: critical
+          summary: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has a throttled GPU
+          description: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} runs on {{ $labels.gpu_uuid }},
+            which is throttled ({{ $labels.reason }}) {{ $value | humanizePercentage }} of the time.
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # The run's MFU, evaluation and checkpoints apart, is well below its own baseline. Once this fires, it takes a lasting
+      # recovery by half to end it. Neither noise nor a pause with no reading does.
+      - alert: TrainingMFUDrop
+        expr: |-
+          (
+            run:training_mfu_between_pauses:ratio{scope=""} < (1 - 0.15) * run:training_mfu_baseline:ratio{scope=""}
+            or (
+              last_over_time(run:training_mfu_between_pauses:ratio{scope=""}[2h])
+              and on (cluster, namespace, run, slurm_job) ALERTS{alertname="TrainingMFUDrop", alertstate="firing", scope=""}
+              and run:training_mfu_baseline:ratio{scope=""}
+              unless min_over_time(run:training_mfu_between_pauses:ratio{scope=""}[2m])
+                >= (1 - 0.15 / 2) * run:training_mfu_baseline:ratio{scope=""}
+            )
+          )
+          * on (cluster, namespace, run, slurm_job) group_right () run:training_labels:info{muted_alerts!~".*TrainingMFUDrop.*", scope=""}
+        for: 7m
+        labels: {"severity":"warning"}
         annotations:
-          cause: "{{ if $value }}{{ with printf \"rank:training_lost:cause{namespace=%q,run=%q,rank=%q}\" $labels.namespace $labels.run $labels.rank | query }}{{ (first .).Labels.cause }}{{ else }}unknown{{ end }}{{ else }}vanished{{ end }}"
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} {{ if $value }}failed ({{ with printf \"rank:training_lost:cause{namespace=%q,run=%q,rank=%q}\" $labels.namespace $labels.run $labels.rank | query }}{{ (first .).Labels.cause }}{{ else }}unknown{{ end }}){{ else }}vanished without finishing{{ end }}, and has not come back in 8m."
-          summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is lost"
-          runbook_url: "docs/runbook.md#trainingranklost"
-      - alert: TrainingMFUUnavailable
-        expr: "count by (namespace, run, reason) (training_mfu_unavailable{reason!~\"warming_up|idle\", } == 1)"
-        for: 10m
-        labels:
-          severity: warning
-        annotations:
-          description: "MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is absent on {{ $value }} rank(s), such as rank {{ with printf \"training_mfu_unavailable{namespace=%q,run=%q}\" $labels.namespace $labels.run | query }}{{ with first . }}{{ .Labels.rank }}{{ end }}{{ else }}unknown{{ end }}, because of {{ $labels.reason }}. The job's log says what to set."
-          summary: "MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} cannot be worked out: {{ $labels.reason }}"
-          runbook_url: "docs/runbook.md#trainingmfuunavailable"
+          summary: >-
+            MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} fell to {{ $value | humanizePercentage }}
+          description: >-
+            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
+            MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} fell from
+            {{ with printf `run:training_mfu_baseline:ratio{%s, scope=""}` $run | query -}}
+            {{ first . | value | humanizePercentage }}{{ else }}unknown{{ end }}
+            to {{ $value | humanizePercentage }}, evaluation and checkpoints apart. Likeliest cause:
+            {{ with printf `topk(1, max_over_time(run:training_drop_cause:timestamp{%s, scope=""}[2h]))` $run | query -}}
+            {{ first . | label "cause" }} {{ with first . | label "rank" }}on rank {{ . }}{{ else }}across its ranks{{ end -}}
+            {{ else }}unknown{{ end }}.
+            {{- with printf `topk(1, training_hotspot_ratio{%s})` $run | query }}
+            On rank {{ first . | label "rank" }}, {{ first . | label "location" }} has gained
+            {{ first . | value | humanizePercentage }} of the time.{{ end }}
+          cause: >-
+            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
+            {{ with printf `topk(1, max_over_time(run:training_drop_cause:timestamp{%s, scope=""}[2h]))` $run | query -}}
+            {{ first . | label "cause" }} {{ with first . | label "rank" }}on rank {{ . }}{{ else }}across its ranks{{ end -}}
+            {{ else }}unknown{{ end }}
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # A rank reports more than its device can do. FP8 can exceed a bf16 peak, and the agent then says that it is plausible.
       - alert: TrainingMFUImplausible
-        expr: "max by (namespace, run, rank) (training_mfu_ratio{} > 1 unless training_mfu_implausible{} == 0)"
+        expr: |-
+          max without (job, instance, container, endpoint, prometheus_replica, scope) (
+            training_mfu_ratio{muted_alerts!~".*TrainingMFUImplausible.*"} > 1 unless training_mfu_implausible == 0
+          )
         for: 7m
-        labels:
-          severity: warning
+        labels: {"severity":"warning"}
         annotations:
-          description: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} reports an MFU of {{ $value | humanizePercentage }}. Its peak, its FLOP count or its parallel layout is wrong."
-          summary: "Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} reports an impossible MFU"
-          runbook_url: "docs/runbook.md#trainingmfuimplausible"
+          summary: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} reports an impossible MFU
+          description: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} reports an MFU of {{ $value | humanizePercentage }}.
+            Its peak, its FLOP count or its parallel layout is wrong.
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # The run's MFU, evaluation and checkpoints apart, is under its floor. That is the run's own option `mfu_floor`, or
+      # else the floor for all runs, where 0 is none.
+      - alert: TrainingMFULow
+        expr: |-
+          (
+            run:training_mfu_between_pauses:ratio{scope=""} < on (cluster, namespace, run, slurm_job) (
+              max by (cluster, namespace, run, slurm_job) (training_mfu_floor_ratio)
+              or 0 * group by (cluster, namespace, run, slurm_job) (run:training_labels:info{scope=""})
+            )
+          )
+          * on (cluster, namespace, run, slurm_job) group_right () run:training_labels:info{muted_alerts!~".*TrainingMFULow.*", scope=""}
+        for: 15m
+        labels: {"severity":"warning"}
+        annotations:
+          summary: >-
+            MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is only {{ $value | humanizePercentage }}
+          description: >-
+            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
+            MFU over all ranks of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is {{ $value | humanizePercentage }},
+            evaluation and checkpoints apart. The floor is
+            {{ with printf `max(training_mfu_floor_ratio{%s}) or vector(0)` $run | query -}}
+            {{ first . | value | humanizePercentage }}{{ end }}.
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # The agent cannot work out the run's MFU, so the alerts on MFU cannot fire. The value is the number of such ranks.
+      - alert: TrainingMFUUnavailable
+        expr: |-
+          topk by (cluster, namespace, run, slurm_job, reason) (1, count without (rank, node, pod, job, instance, container, endpoint, prometheus_replica, scope) (
+            training_mfu_unavailable{reason!~"warming_up|idle", muted_alerts!~".*TrainingMFUUnavailable.*"} == 1
+          ))
+        for: 10m
+        labels: {"severity":"warning"}
+        annotations:
+          summary: >-
+            MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} cannot be worked out: {{ $labels.reason }}
+          description: >-
+            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
+            MFU of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is absent on {{ $value }} rank(s)
+            {{- with printf `training_mfu_unavailable{%s, reason=%q}` $run $labels.reason | query -}}
+            , such as rank {{ first . | label "rank" }}{{ end }}, because of {{ $labels.reason }}. The job's log says what to set.
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # Something broke, and this rank was the first to go. A rank that surely outlived another only followed it down, and
+      # is left out. So the earliest that it can have gone is held against the latest that the first can have.
+      # A failure is dated to a second, as clocks differ. A rank that vanished may have run until the scrape that missed it.
+      - alert: TrainingRankLost
+        expr: |-
+          rank:training_lost:timestamp{muted_alerts!~".*TrainingRankLost.*", scope=""}
+          and on (cluster, namespace, run, slurm_job) run:training_broken:ranks{scope=""}
+          unless (
+            rank:training_lost:timestamp{cause="vanished", scope=""} or rank:training_lost:timestamp{scope=""} - 1
+          ) > on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (
+            rank:training_lost:timestamp{cause="vanished", scope=""} + 120 or rank:training_lost:timestamp{scope=""}
+          )
+        for: 8m
+        labels: {"severity":"critical"}
+        annotations:
+          summary: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is lost
+          description: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }}
+            {{ if eq $labels.cause "vanished" }}vanished without finishing{{ else }}failed ({{ $labels.cause }}){{ end }},
+            and has not come back in 8m.
+          cause: >-
+            {{ $labels.cause }}
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # A run that was training has gone as a whole, with no finish and no failure, as when it is cancelled or pre-empted.
+      - alert: TrainingRunVanished
+        expr: |-
+          topk by (cluster, namespace, run, slurm_job) (1, group without (rank, node, pod, cause) (rank:training_lost:timestamp{muted_alerts!~".*TrainingRunVanished.*", scope=""}))
+          and on (cluster, namespace, run, slurm_job) max_over_time(run:training_window:rate{of="steps", scope=""}[7200s]) > 0
+          unless on (cluster, namespace, run, slurm_job) run:training_broken:ranks{scope=""}
+        for: 8m
+        labels: {"severity":"warning"}
+        annotations:
+          summary: >-
+            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has vanished
+          description: >-
+            All ranks of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} went together without finishing, and the run has not come back in 8m.
+            It was cancelled, pre-empted or killed as a whole.
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # A rank is training, and has made no step. It is excused while another rank starts, evaluates or saves, since it must
+      # wait for that one. In a hang, the ranks that only wait are left out, unless all of them do.
+      - alert: TrainingStalled
+        expr: |-
+          rank:training_stalled:state{state="training", muted_alerts!~".*TrainingStalled.*", scope=""}
+          unless on (cluster, namespace, run, slurm_job) run:training_state:ranks{state!~"training|idle|finished|failed", scope=""}
+          unless (
+            rank:training_stalled:waiting{scope=""}
+            and on (cluster, namespace, run, slurm_job) (rank:training_stalled:state{scope=""} unless rank:training_stalled:waiting{scope=""})
+          )
+        for: 10m
+        labels: {"severity":"critical","state":"training"}
+        annotations:
+          summary: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state training
+          description: >-
+            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state training with no step for over 10m.
+            {{- with printf `time() - max(training_last_step_timestamp_seconds{%s, rank=%q})` $run $labels.rank | query }}
+            Its last step was {{ first . | value | humanizeDuration }} ago.{{ end }}
+            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
+            It is at {{ first . | label "location" }}.{{ end }}
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # A crash loop: the run starts again and again, and never makes a step. Each start is too short to stall, and each gap
+      # too short for a rank to be lost. So the gaps count here, once a failure or their length shows that it is no single
+      # start. It names no rank, node, pod or Slurm job, since those can change with each start. Jobs that idle,
+      # or that finish and never fail, have other work than training.
+      - alert: TrainingStalled
+        expr: |-
+          topk by (cluster, namespace, run) (1, group without (slurm_job, rank, node, pod) (
+            last_over_time(rank:training_stalled:state{state="starting", muted_alerts!~".*TrainingStalled.*", scope=""}[8m])
+          ))
+          and on (cluster, namespace, run) (
+            last_over_time(rank:training_failed:timestamp{scope=""}[2220s])
+            or sum by (cluster, namespace, run) (count_over_time(run:training_state:ranks{state="starting", scope=""}[45m]))
+              * 30 < 2220
+          )
+          unless on (cluster, namespace, run) (
+            run:training_work:rate{of="steps", scope=""} > 0
+            or last_over_time(run:training_state:ranks{state="idle", scope=""}[8m])
+            or last_over_time(run:training_finished:timestamp{scope=""}[8m])
+              unless on (cluster, namespace, run) last_over_time(rank:training_failed:timestamp{scope=""}[2220s])
+          )
+        for: 45m
+        labels: {"restarting":"true","severity":"critical","state":"starting"}
+        annotations:
+          summary: >-
+            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} keeps restarting
+          description: >-
+            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been starting and restarting with no step for over 45m.
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # A rank has been in state checkpoint for too long.
+      - alert: TrainingStalled
+        expr: |-
+          rank:training_stalled:state{state="checkpoint", muted_alerts!~".*TrainingStalled.*", scope=""}
+        for: 45m
+        labels: {"severity":"critical","state":"checkpoint"}
+        annotations:
+          summary: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state checkpoint
+          description: >-
+            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state checkpoint with no step for over 45m.
+            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
+            It is at {{ first . | label "location" }}.{{ end }}
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # A rank has been in state eval for too long.
+      - alert: TrainingStalled
+        expr: |-
+          rank:training_stalled:state{state="eval", muted_alerts!~".*TrainingStalled.*", scope=""}
+        for: 1h
+        labels: {"severity":"critical","state":"eval"}
+        annotations:
+          summary: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state eval
+          description: >-
+            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state eval with no step for over 1h.
+            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
+            It is at {{ first . | label "location" }}.{{ end }}
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # A rank has been in state generate for too long.
+      - alert: TrainingStalled
+        expr: |-
+          rank:training_stalled:state{state="generate", muted_alerts!~".*TrainingStalled.*", scope=""}
+        for: 30m
+        labels: {"severity":"critical","state":"generate"}
+        annotations:
+          summary: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state generate
+          description: >-
+            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state generate with no step for over 30m.
+            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
+            It is at {{ first . | label "location" }}.{{ end }}
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # A rank has been in state reference for too long.
+      - alert: TrainingStalled
+        expr: |-
+          rank:training_stalled:state{state="reference", muted_alerts!~".*TrainingStalled.*", scope=""}
+        for: 30m
+        labels: {"severity":"critical","state":"reference"}
+        annotations:
+          summary: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state reference
+          description: >-
+            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state reference with no step for over 30m.
+            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
+            It is at {{ first . | label "location" }}.{{ end }}
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # A rank has been in state starting for too long.
+      - alert: TrainingStalled
+        expr: |-
+          rank:training_stalled:state{state="starting", muted_alerts!~".*TrainingStalled.*", scope=""}
+        for: 45m
+        labels: {"severity":"critical","state":"starting"}
+        annotations:
+          summary: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state starting
+          description: >-
+            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state starting with no step for over 45m.
+            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
+            It is at {{ first . | label "location" }}.{{ end }}
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # The other ranks wait for this one.
+      - alert: TrainingStraggler
+        expr: |-
+          rank:training_lag:ratio{muted_alerts!~".*TrainingStraggler.*", scope=""} > 0.15
+          and on (cluster, namespace, run, slurm_job) run:training_labels:info{scope=""}
+        for: 10m
+        labels: {"severity":"warning"}
+        annotations:
+          summary: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is holding the others up
+          description: >-
+            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is slow: the other ranks spend
+            {{ $value | humanizePercentage }} more of their time waiting than it does.
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
   - name: mfu-exporter-dashboards
     interval: 30s
     rules:
-      - record: run:training_devices:sum
+      # ---- GPUs that are held, and GPUs' worth of useful work ----
+
+      # The GPUs that running ranks hold, whether they train, start or hang. A rank that has not found its device yet is
+      # taken to hold one. An idle run with no device is one that encloses another in the same process.
+      - record: pod:training_gpus:held
         expr: |-
-          sum by (namespace, run) (training_devices{})
-      - record: run:training_devices:unused
+          sum by (cluster, namespace, run, slurm_job, pod, team) (
+            max by (cluster, namespace, run, slurm_job, rank, pod, team) (training_devices)
+            or on (cluster, namespace, run, slurm_job, rank) group by (cluster, namespace, run, slurm_job, rank, pod, team) (rank:training_state:live{state!="idle", scope=""})
+          )
+
+      # The peak FLOP/s of one of a run's devices.
+      - record: run:training_device_peak:flops
         expr: |-
-          run:training_devices:sum * (1 - clamp_max(run:training_mfu:ratio, 1))
-          or run:training_devices:sum and run:training_promised_flops:rate == 0
-      - record: run:training_allocator_peak_bytes:spread
+          avg by (cluster, namespace, run, slurm_job) (training_peak_flops_per_second) / avg by (cluster, namespace, run, slurm_job) (training_devices) > 0
+
+      # The GPUs that would do the run's useful work if they ran at their peak. It goes on for 5m after a run
+      # ends, as it came in late at the start, so that its sum over time is whole.
+      - record: run:training_gpus:useful
         expr: |-
-          label_replace(max by (namespace, run) (training_allocator_peak_bytes{}), "of", "highest", "", "")
-      - record: run:training_gpu_clock_hertz:spread
+          sum by (cluster, namespace, run, slurm_job, team) (max by (cluster, namespace, run, slurm_job, rank, team) (increase(training_model_flops_total[5m])))
+          / 300
+          / on (cluster, namespace, run, slurm_job) group_left () last_over_time(run:training_device_peak:flops{scope=""}[5m])
+
+      # The GPUs that Kubernetes has given to pods beyond those, such as to pods with no agent. It needs kube-state-metrics.
+      - record: pod:training_gpus:unwatched
         expr: |-
-          label_replace(min by (namespace, run) (training_gpu_clock_hertz{}), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (training_gpu_clock_hertz{}), "of", "highest", "", "")
-      - record: run:training_gpu_memory_used_bytes:spread
-        expr: |-
-          label_replace(max by (namespace, run) (training_gpu_memory_used_bytes{}), "of", "highest", "", "")
-      - record: run:training_gpu_power_watts:spread
-        expr: |-
-          label_replace(min by (namespace, run) (training_gpu_power_watts{}), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (training_gpu_power_watts{}), "of", "highest", "", "")
-      - record: run:training_gpu_temperature_celsius:spread
-        expr: |-
-          label_replace(max by (namespace, run) (training_gpu_temperature_celsius{}), "of", "highest", "", "")
-      - record: run:training_gpu_tensor_active_ratio:spread
-        expr: |-
-          label_replace(avg by (namespace, run) (training_gpu_tensor_active_ratio{}), "of", "mean", "", "")
-      - record: run:training_loss:spread
-        expr: |-
-          label_replace(avg by (namespace, run) (training_loss{}), "of", "mean", "", "")
-      - record: run:training_mfu_ratio:spread
-        expr: |-
-          label_replace(min by (namespace, run) (training_mfu_ratio{}), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (training_mfu_ratio{}), "of", "highest", "", "")
-      - record: run:training_update_mfu_ratio:spread
-        expr: |-
-          label_replace(avg by (namespace, run) (training_update_mfu_ratio{}), "of", "mean", "", "")
-      - record: run:training_data_wait:spread
-        expr: |-
-          label_replace(min by (namespace, run) (rank:training_data_wait:ratio), "of", "lowest", "", "")
-          or label_replace(max by (namespace, run) (rank:training_data_wait:ratio), "of", "highest", "", "")
-      - record: run:training_lag:spread
-        expr: |-
-          label_replace(max by (namespace, run) (rank:training_lag:highest), "of", "highest", "", "")
-      - record: run:training_gc_pause_seconds:rate
-        expr: |-
-          sum by (namespace, run) (rate(training_gc_pause_seconds_total{}[5m]))
-      - record: run:training_recompilations:rate
-        expr: |-
-          sum by (namespace, run) (rate(training_recompilations_total{}[5m]))
-      - record: run:training_gpu_throttled:count
-        expr: |-
-          sum by (namespace, run, reason) (rank:training_gpu_throttled:now)
-          or sum by (namespace, run, reason) (training_gpu_throttled{reason!~"thermal|hardware|power_brake", })
-      - record: run:training_process_cpu_seconds:mean_rate
-        expr: |-
-          avg by (namespace, run, process) (rate(training_process_cpu_seconds_total{}[5m]))
-      - record: run:training_process_memory_bytes:max
-        expr: |-
-          max by (namespace, run, process) (training_process_memory_bytes{})
+          (
+            sum by (cluster, namespace, pod) (
+              max by (cluster, namespace, pod, container, resource) (
+                kube_pod_container_resource_requests{resource=~"nvidia_com_gpu|amd_com_gpu", node!=""}
+              )
+              or -sum by (cluster, namespace, pod) (pod:training_gpus:held{scope=""})
+            ) > 0
+            and on (cluster, namespace, pod) kube_pod_status_phase{phase=~"Pending|Running"} == 1
+          )
+          * on (cluster, namespace, pod) group_left (team) topk by (cluster, namespace, pod) (1,
+            group by (cluster, namespace, pod, team) (
+              pod:training_gpus:held{scope=""}
+              or on (cluster, namespace, pod) label_replace(kube_pod_labels{label_team!=""}, "team", "$1", "label_team", "(.+)")
+              or on (cluster, namespace, pod) kube_pod_container_resource_requests{resource=~"nvidia_com_gpu|amd_com_gpu"}
+            )
+          )
+
+      # ---- What the agents' own diagnosis adds ----
+
+      # The share of time that each cause loses, and its worst rank. A rank exports only what it can tell by itself. The two
+      # causes that take a comparison of ranks are added here.
       - record: run:training_finding:ratio
         expr: |-
-          topk by (namespace, run, cause) (1, max by (namespace, run, rank, cause) (training_finding_ratio{}))
-          or label_replace(rank:training_lag:highest > 0.1, "cause", "slow_rank", "", "")
-          or label_replace(min by (namespace, run) (training_wait_ratio{part="communication", }) > 0.05, "cause", "exposed_communication", "", "")
-          or on (namespace, run) label_replace(0 * run:training_ranks:live, "cause", "none", "", "")
+          topk by (cluster, namespace, run, slurm_job, cause) (1, max by (cluster, namespace, run, slurm_job, rank, cause) (training_finding_ratio))
+          or label_replace(max by (cluster, namespace, run, slurm_job, rank) (rank:training_lag:highest{scope=""}) > 0.1, "cause", "slow_rank", "", "")
+          or label_replace(min by (cluster, namespace, run, slurm_job) (training_wait_ratio{part="communication"}) > 0.05, "cause", "exposed_communication", "", "")
+          or on (cluster, namespace, run, slurm_job) label_replace(0 * group by (cluster, namespace, run, slurm_job) (run:training_labels:info{scope=""}), "cause", "none", "", "")
+
+      # The kinds of device time in the last profile.
       - record: run:training_device_time:ratio
         expr: |-
-          avg by (namespace, run, part) (label_replace(training_device_time_ratio{}, "part", "$1", "kind", "(.+)"))
+          avg by (cluster, namespace, run, slurm_job, part) (label_replace(training_device_time_ratio, "part", "$1", "kind", "(.+)"))
+
+      # The time of each kind that no named part of the peak accounts for.
       - record: run:training_device_time:unnamed
         expr: |-
           clamp_min(
-            run:training_device_time:ratio{part=~"matmul|attention"} * on (namespace, run) group_left () (
-              1 - sum by (namespace, run) (run:training_peak_named:ratio{part=~"useful|padding|recomputation"})
-              / (sum by (namespace, run) (run:training_device_time:ratio{part=~"matmul|attention"}) > 0)
+            run:training_device_time:ratio{part=~"matmul|attention", scope=""} * on (cluster, namespace, run, slurm_job) group_left () (
+              1 - sum by (cluster, namespace, run, slurm_job) (run:training_peak:ratio{part=~"useful|padding|recomputation", scope=""})
+              / (sum by (cluster, namespace, run, slurm_job) (run:training_device_time:ratio{part=~"matmul|attention", scope=""}) > 0)
             )
-            or run:training_device_time:ratio{part="exposed_communication"} - on (namespace, run) group_left () sum by (namespace, run) (run:training_peak_named:ratio{part=~"communication|bubble"})
-            or run:training_device_time:ratio{part="idle"} - on (namespace, run) group_left () sum by (namespace, run) (run:training_peak_named:ratio{part=~"data"})
-            or run:training_device_time:ratio{part="other_compute"} - on (namespace, run) group_left () sum by (namespace, run) (run:training_peak_named:ratio{part=~"optimizer"})
-            or 1 * run:training_device_time:ratio,
+            or run:training_device_time:ratio{part="other_compute", scope=""}
+              - on (cluster, namespace, run, slurm_job) group_left () run:training_peak:ratio{part="optimizer", scope=""}
+            or run:training_device_time:ratio{part="exposed_communication", scope=""}
+              - on (cluster, namespace, run, slurm_job) group_left () sum by (cluster, namespace, run, slurm_job) (run:training_peak:ratio{part=~"communication|bubble", scope=""})
+            or run:training_device_time:ratio{part="idle", scope=""}
+              - on (cluster, namespace, run, slurm_job) group_left () run:training_peak:ratio{part="data", scope=""}
+            or 1 * run:training_device_time:ratio{scope=""},
             0
           )
+
+      # Where the peak went, with `rest` shared out in those proportions if there is a profile.
       - record: run:training_peak_split:ratio
         expr: |-
-          run:training_peak_named:ratio
-          or run:training_device_time:unnamed * on (namespace, run) group_left () (
-            run:training_peak:ratio{part="rest"} / on (namespace, run) (sum by (namespace, run) (run:training_device_time:unnamed) > 0)
+          run:training_peak:ratio{part!="rest", scope=""}
+          or run:training_device_time:unnamed{scope=""} * on (cluster, namespace, run, slurm_job) group_left () (
+            run:training_peak:ratio{part="rest", scope=""} / on (cluster, namespace, run, slurm_job) (sum by (cluster, namespace, run, slurm_job) (run:training_device_time:unnamed{scope=""}) > 0)
           )
-          or run:training_peak:ratio{part="rest"} unless on (namespace, run) run:training_device_time:unnamed > 0
+          or run:training_peak:ratio{part="rest", scope=""} unless on (cluster, namespace, run, slurm_job) run:training_device_time:unnamed{scope=""} > 0
+
+      # ---- How a run is doing ----
+
+      # A run's state in one word, with the time as its value. The first line that holds wins.
+      - record: run:training_verdict:timestamp
+        expr: |-
+          time() * group by (cluster, namespace, run, slurm_job, verdict) (
+            label_replace(run:training_broken:ranks{scope=""}, "verdict", "failed", "", "")
+            or on (cluster, namespace, run, slurm_job) label_replace(ALERTS{alertname="TrainingStalled", alertstate="firing", restarting="", scope=""}, "verdict", "stalled", "", "")
+            or on (cluster, namespace, run, slurm_job) (
+              label_replace(ALERTS{alertname=~"Training.+", alertstate="firing", scope=""}, "verdict", "degraded", "", "")
+              and on (cluster, namespace, run, slurm_job) run:training_labels:info{scope=""}
+            )
+            or on (cluster, namespace, run, slurm_job) label_replace(run:training_state:ranks{state="starting", scope=""}, "verdict", "starting", "", "")
+            or on (cluster, namespace, run, slurm_job) (
+              label_replace(rank:training_stalled:state{state="training", scope=""}, "verdict", "quiet", "", "")
+              unless on (cluster, namespace, run, slurm_job) run:training_long_step:seconds{scope=""}
+              unless on (cluster, namespace, run, slurm_job) run:training_state:ranks{state=~"eval|generate|reference|checkpoint", scope=""}
+            )
+            or on (cluster, namespace, run, slurm_job) label_replace(run:training_state:ranks{state!~"idle|finished|failed", scope=""}, "verdict", "healthy", "", "")
+            or on (cluster, namespace, run, slurm_job) label_replace(run:training_state:ranks{state="idle", scope=""}, "verdict", "idle", "", "")
+            or on (cluster, namespace, run, slurm_job) label_replace(rank:training_lost:timestamp{scope=""}, "verdict", "vanished", "", "")
+            or on (cluster, namespace, run, slurm_job) label_replace(last_over_time(run:training_finished:timestamp{scope=""}[30m]), "verdict", "finished", "", "")
+          )

@@ -2,6 +2,32 @@
 # PrometheusRules whose `release` label is its own name. Empty leaves the label out.
 prometheusRelease: kube-prometheus-stack
 
+# The resources that count as GPUs, for injection and for the GPUs that no agent watches.
+gpuResources: [nvidia.com/gpu, amd.com/gpu]
+
+# Puts the agent into the GPU pods of some namespaces, with no change to their code or image. It needs the API
+# MutatingAdmissionPolicy. A pod opts out with the label `mfu-exporter: disabled`.
+inject:
+  # The image that you built from contrib/payload/Dockerfile. Empty injects nothing.
+  image: ""
+  # The names of the secrets for pulling it, which each of those namespaces must have.
+  imagePullSecrets: []
+  # The labels that a namespace needs.
+  namespaceLabels:
+    mfu-exporter/inject: enabled
+  # Of the init container that copies the payload. With requests equal to limits, a Guaranteed pod stays one.
+  resources:
+    requests: {cpu: 100m, memory: 64Mi}
+    limits: {cpu: 100m, memory: 64Mi}
+  securityContext:
+    runAsNonRoot: true
+    # Set it to null on OpenShift, which picks the user itself.
+    runAsUser: 65534
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+    seccompProfile: {type: RuntimeDefault}
+
 podMonitor:
   enabled: true
   labels: {}
@@ -19,7 +45,12 @@ podMonitor:
     - training.kubeflow.org/job-name
     - jobset.sigs.k8s.io/jobset-name
     - ray.io/cluster
+    - volcano.sh/job-name
+    - leaderworkerset.sigs.k8s.io/name
     - batch.kubernetes.io/job-name
+  # Labels for the series and the alerts, each with the pod label that it is copied from. The fleet sums by `team`.
+  labelsFromPod:
+    team: team
   # Added after the chart's own.
   relabelings: []
   metricRelabelings: []
@@ -27,18 +58,21 @@ podMonitor:
 rules:
   enabled: true
   labels: {}
-  # PromQL matchers that limit the rules to some runs, such as namespace=~"team-.*".
+  # PromQL matchers that limit the rules to some runs, such as namespace=~"team-.*". With several releases on one
+  # Prometheus, give each its own.
   selector: ""
   interval: 30s
   # Rates are taken over `window`. Where steps are longer than that, a reading is kept for up to `longWindow`.
   window: 5m
   longWindow: 30m
-  # At least two scrape intervals, and longer than `interval`.
+  # At least two scrape intervals, and longer than `interval`. Ranks that stop within half of it stopped together.
   shortWindow: 2m
   # Labels for every alert.
   alertLabels: {}
-  # Where you serve docs/runbook.md.
-  runbookUrl: docs/runbook.md
+  # Grafana's address, such as https://grafana.example.org. Without it an alert's dashboard_url is only a path.
+  grafanaUrl: ""
+  # The full address at which you serve docs/runbook.md. Without it alerts have no runbook_url.
+  runbookUrl: ""
 
 # Keep each `for` longer than rules.window, so that one slow step cannot raise an alert.
 alerts:
@@ -51,7 +85,10 @@ alerts:
     # The baseline is the median of the healthy readings in this span. A lasting drop resolves when it has passed.
     baselineWindow: 2h
   mfuLow:
+    # On, `threshold` is the floor of every run that has not set its own.
     enabled: false
+    # Even when that is off, a run with the option mfu_floor is held to it.
+    ownFloors: true
     severity: warning
     threshold: 0.2
     for: 15m
@@ -90,8 +127,13 @@ alerts:
     severity: critical
     # The time that a restart may take.
     for: 8m
-    # The alert resolves this long after the run was last seen.
+    # This alert and the next resolve this long after the run was last seen.
     forgetAfter: 1h
+  # A run that was cancelled or pre-empted.
+  runVanished:
+    enabled: true
+    severity: warning
+    for: 8m
   mfuUnavailable:
     enabled: true
     # kube-prometheus-stack holds back alerts of severity info.

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.expectations import cause, equals, firing, silent_until
+from tests.support.expectations import alerts, cause, equals, firing, silent_until
 from tests.support.histories import Rank, pair
 
 
@@ -34,11 +34,9 @@ def test_the_alert_gives_the_run_the_figures_and_the_cause(check):
         "description": 'MFU of team/a"b fell from 40% to 25%, evaluation and checkpoints apart. '
         "Likeliest cause: padding across its ranks.",
         "cause": "padding across its ranks",
-        "runbook_url": "docs/runbook.md#trainingmfudrop",
     }
-    alert = {"exp_labels": {"namespace": "team", "run": 'a"b', "severity": "warning"}, "exp_annotations": said}
     namesake = Rank(run='a\\"b', namespace="other").train(50)
-    check([dropped, namesake], {"alertname": "TrainingMFUDrop", "eval_time": "48m", "exp_alerts": [alert]})
+    check([dropped, namesake], alerts(48, "MFUDrop", ({"run": 'a"b'}, said)))
 
 
 def test_the_alert_names_the_rank_and_the_line_that_gained_most(check):
@@ -50,11 +48,9 @@ def test_the_alert_names_the_rank_and_the_line_that_gained_most(check):
         "description": "MFU of team/sft fell from 40% to 25%, evaluation and checkpoints apart. Likeliest cause: "
         "rest across its ranks. On rank 1, train.py:88 upload has gained 30% of the time.",
         "cause": "rest across its ranks",
-        "runbook_url": "docs/runbook.md#trainingmfudrop",
     }
-    alerts = [{"exp_labels": {"namespace": "team", "run": "sft", "severity": "warning"}, "exp_annotations": said}]
     dropped = [rank.train(20, mfu=0.25) for rank in ranks]
-    check(dropped, {"alertname": "TrainingMFUDrop", "eval_time": "48m", "exp_alerts": alerts})
+    check(dropped, alerts(48, "MFUDrop", ({}, said)))
 
 
 def test_a_slow_loader(check):
@@ -81,8 +77,8 @@ def test_half_the_ranks_are_slow(check):
 def test_causes_are_named_when_steps_are_longer_than_the_window(check):
     starved, waiting = (rank.train(60, 360, wait=0.05) for rank in pair())
     ranks = [starved.train(60, 360, mfu=0.2, wait=0.02, data=0.5), waiting.train(60, 360, mfu=0.2, wait=0.5)]
-    alerts = [firing(minute, "MFUDrop", ("Straggler", 0), ("DataStarved", 0)) for minute in range(90, 97)]
-    check(ranks, silent_until(60), *alerts, cause(95, '{cause="straggler",rank="0"}'))
+    named = [firing(minute, "MFUDrop", ("Straggler", 0), ("DataStarved", 0)) for minute in range(90, 97)]
+    check(ranks, silent_until(60), *named, cause(95, '{cause="straggler",rank="0"}'))
 
 
 def test_at_a_low_mfu_padding_outweighs_a_little_more_waiting_for_data(check):
@@ -112,8 +108,8 @@ def test_a_noisy_drop_fires_once(check):
     check([rank], equals(104, 'sum(count_over_time(ALERTS{alertstate="firing"}[3585s]))', {"{}": 120}))
 
 
-@pytest.mark.parametrize(("ending", "alerts"), [("finished", []), ("failed", ["MFUDrop"])])
+@pytest.mark.parametrize(("ending", "fired"), [("finished", []), ("failed", ["MFUDrop"])])
 @pytest.mark.parametrize("gap_minutes", [0.25, 6])
-def test_a_restart_keeps_the_baseline_and_a_finished_jobs_namesake_gets_its_own(check, ending, alerts, gap_minutes):
+def test_a_restart_keeps_the_baseline_and_a_finished_jobs_namesake_gets_its_own(check, ending, fired, gap_minutes):
     rank = Rank().train(40).stay(ending, 0.25).stay(None, gap_minutes).train(30, mfu=0.2).train(20, mfu=0.1)
-    check([rank], firing(65, *alerts), firing(88 + int(gap_minutes), "MFUDrop"))
+    check([rank], firing(65, *fired), firing(88 + int(gap_minutes), "MFUDrop"))

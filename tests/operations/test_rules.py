@@ -1,13 +1,19 @@
 """The default rules as a whole: their files, their figures, and the alerts on single readings."""
 
+import re
+
 import pytest
 import yaml
 
-from contrib.generate import generated, rules
-from tests.support.expectations import equals, firing, silent_until
+from contrib.generate import generated
+from exporter.core.labels import ALERTS
+from tests.support.expectations import equals, firing
 from tests.support.histories import Rank, pair
 from tests.support.processes import program
 from tests.support.shared import ROOT
+
+PLAIN = (ROOT / "contrib/prometheus/rules.yaml").read_text()
+RULES = [rule for group in yaml.safe_load(PLAIN)["groups"] for rule in group["rules"]]
 
 
 def test_generated_files_are_current():
@@ -15,11 +21,16 @@ def test_generated_files_are_current():
     assert [path for path, text in generated().items() if path.read_text() != text] == [], "run `make generate`"
 
 
-def test_every_alert_has_a_runbook_section():
-    program("helm")
-    group, _ = yaml.safe_load(rules("--set", "alerts.mfuLow.enabled=true"))["groups"]
-    names = {rule["alert"] for rule in group["rules"] if "alert" in rule}
-    assert len(names) == 9 and all(f"\n## {name}\n" in (ROOT / "docs/runbook.md").read_text() for name in names)
+def test_every_alert_has_a_runbook_section_and_can_be_muted():
+    alerts = [rule for rule in RULES if "alert" in rule]
+    assert {rule["alert"] for rule in alerts} == set(ALERTS)
+    assert all(f"\n## {name}\n" in (ROOT / "docs/runbook.md").read_text() for name in ALERTS)
+    assert all(f'muted_alerts!~".*{rule["alert"]}.*"' in rule["expr"] for rule in alerts)
+
+
+def test_every_rule_is_explained_in_the_plain_file_and_none_reads_itself():
+    assert len(re.findall(r"^ *# .*\n *- (?:record|alert): ", PLAIN, re.M)) == len(RULES)
+    assert [rule["record"] for rule in RULES if rule.get("record", "?") + "{" in rule["expr"]] == []
 
 
 def test_job_mfu_is_a_ratio_of_sums_and_the_breakdown_sums_to_one(check):
@@ -55,7 +66,7 @@ def test_the_slow_rank_is_found_where_waits_are_sampled(check, pipelined, alerts
 
 
 def test_the_figures_are_steady_when_a_window_holds_no_step(check):
-    figures = {"mfu:ratio": 0.4, "step:seconds": 480, "goodput:ratio": 1, "tokens:per_second": 2000}
+    figures = {"mfu:ratio": 0.4, "mfu_between_pauses:ratio": 0.4, "goodput:ratio": 1, "peak:ratio": 1}
     expected = [
         equals(minute, f"round(100 * sum(run:training_{name}))", {"{}": round(100 * value)})
         for name, value in figures.items()
@@ -78,11 +89,3 @@ def test_absent_and_impossible_values(check, gauges, alerts):
     rank = Rank()
     rank.gauges |= gauges
     check([rank.train(20)], firing(15, *alerts))
-
-
-def test_the_floor_is_opt_in_and_a_selector_limits_the_rules(check, tmp_path):
-    program("helm")
-    ranks = [Rank(namespace=namespace).train(30, mfu=0.1) for namespace in ("team", "other")]
-    check(ranks, silent_until(29))
-    (tmp_path / "rules.yaml").write_text(rules("--set", 'alerts.mfuLow.enabled=true,rules.selector=namespace="team"'))
-    check(ranks, firing(29, "MFULow"), rule_file=tmp_path / "rules.yaml")

@@ -55,10 +55,14 @@ QUIET = {
 
 
 @pytest.mark.parametrize("story", QUIET)
-@pytest.mark.parametrize("late_by", [0, 0.25])
-def test_silence_through_to_a_clean_finish(check, story, late_by):
-    """`late_by` moves the one scrape that sees the finish between two evaluations of the rules."""
+def test_silence_through_to_a_clean_finish(check, story):
     ranks = QUIET[story]()
     for rank in ranks[: 1 if story == "a restart on fewer ranks" else None]:
-        rank.stay("training", late_by).stay("finished", 0.25)
-    check(ranks, silent_until(240))
+        rank.stay("finished", 0.25)
+    check(ranks, silent_until(ranks[0].minutes + 15))
+
+
+@pytest.mark.parametrize("late_by", [0, 0.25])
+def test_a_finish_that_one_scrape_sees_is_remembered_for_as_long_as_its_ranks_are(check, late_by):
+    """`late_by` moves that scrape between two evaluations of the rules."""
+    check([rank.train(10).stay("training", late_by).stay("finished", 0.25) for rank in pair()], silent_until(160))

@@ -11,11 +11,16 @@ PEAK = 1e15
 class Rank:
     """Lives through what its methods describe, and is scraped on the way."""
 
-    def __init__(self, rank=0, world_size=1, run="sft", namespace="team", contract_only=False, pushed=False):
-        self.labels = f'namespace="{namespace}",run="{run}",rank="{rank}"'
+    def __init__(self, rank=0, world_size=1, run="sft", namespace="team", contract_only=False, pushed=False, **more):
+        labels = {"namespace": namespace, "run": run, "rank": rank, **more}
+        self.labels = ",".join(f'{name}="{value}"' for name, value in labels.items())
         self.gauges = {"training_world_size": world_size}
         self._contract_only, self._ending = contract_only, "_" if pushed else "stale"
         self._now, self._scrapes, self._history, self.totals = 0.0, 0, defaultdict(dict), {}
+
+    @property
+    def minutes(self):
+        return round(self._now / 60)
 
     def stay(self, state, minutes):
         """With `state` None, the process is gone."""
@@ -60,6 +65,10 @@ class Rank:
             added |= {"training_sync_wait_seconds_total": wait * seconds}
         self.totals = {series: self.totals.get(series, 0) + amount for series, amount in added.items()}
         self.totals["training_last_step_timestamp_seconds"] = self._now
+        if not self._contract_only:
+            self.totals |= {"training_data_wait_ratio": data, "training_peak_flops_per_second": PEAK}
+            self.totals |= {'training_wait_ratio{part="communication"}': wait} if wait else {}
+            self.totals["training_devices"] = 1
         return self
 
     def train(self, minutes, seconds=5, **step):

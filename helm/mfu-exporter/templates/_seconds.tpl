@@ -5,5 +5,5 @@
 {{- range regexFindAll "[0-9]+[a-z]+" . -1 }}
 {{- $milliseconds = add $milliseconds (mul (atoi (regexFind "[0-9]+" .)) (get $units (regexFind "[a-z]+" .))) }}
 {{- end }}
-{{- div (add $milliseconds 999) 1000 }}
+{{- div $milliseconds 1000 }}{{ with mod $milliseconds 1000 }}{{ printf ".%03d" . }}{{ end }}
 {{- end }}

@@ -1,9 +1,9 @@
 {{- if .Values.rules.enabled }}
-{{- $short := include "mfu.seconds" .Values.rules.shortWindow | int }}
-{{- if and .Values.podMonitor.enabled (lt $short (include "mfu.seconds" .Values.podMonitor.interval | mul 2)) }}
+{{- $short := include "mfu.seconds" .Values.rules.shortWindow | float64 }}
+{{- if and .Values.podMonitor.enabled (lt $short (include "mfu.seconds" .Values.podMonitor.interval | mulf 2)) }}
 {{- fail "rules.shortWindow must be at least twice podMonitor.interval, or a healthy run reads as stalled" }}
 {{- end }}
-{{- if le $short (include "mfu.seconds" .Values.rules.interval | int) }}
+{{- if le $short (include "mfu.seconds" .Values.rules.interval | float64) }}
 {{- fail "rules.shortWindow must be longer than rules.interval, or a clean finish can be missed" }}
 {{- end }}
 apiVersion: monitoring.coreos.com/v1

@@ -1,0 +1,95 @@
+# ---- How runs and ranks end ----
+# The first six rules note events, with their time as the value. The last three read those notes.
+
+# A run appears, after an absence of over ${alerts.rankLost.forgetAfter}. `allocation` is its Slurm job without the step.
+- record: run:training_start:timestamp
+  expr: |-
+    time() * label_replace(group by (${run}) (run:training_state:ranks{${scope}}), "allocation", "$1", "slurm_job", "([^.]*).*")
+    unless on (${run}) last_over_time(run:training_state:ranks{${scope}}[${alerts.rankLost.forgetAfter}] offset ${rules.shortWindow})
+
+# All the ranks of a run are running. After a restart on fewer ranks, that is all of those.
+- record: run:training_whole:timestamp
+  expr: |-
+    max by (${run}) (rank:training_state:live{${scope}})
+    and count by (${run}) (rank:training_state:live{${scope}}) >= max by (${run}) (training_world_size{${selector}})
+
+# A rank finishes. That may be seen by a single scrape, between two evaluations, so it is looked for in a range.
+- record: rank:training_finished:timestamp
+  expr: |-
+    time() * group by (${rank}) (max_over_time(training_state{state="finished", ${selector}}[${rules.shortWindow}]) == 1)
+
+# The same for the run, which is cheaper to look far back for.
+- record: run:training_finished:timestamp
+  expr: |-
+    time() * group by (${run}) (max_over_time(training_state{state="finished", ${selector}}[${rules.shortWindow}]) == 1)
+
+# A rank fails, and `cause` says how.
+- record: rank:training_failed:timestamp
+  expr: |-
+    time() * group by (${rank}, cause) (
+      max_over_time(training_failure{${selector}}[${rules.shortWindow}])
+      or on (${rank}) label_replace(
+        max_over_time(training_state{state="failed", ${selector}}[${rules.shortWindow}]) == 1, "cause", "unknown", "", ""
+      )
+    )
+
+# A rank stops running, and the value is when it last was. The agent's own time is the more exact. Where there is
+# none, that of the rules is looked for in a shorter range, so that it never comes after the agent's has run out.
+- record: rank:training_left:timestamp
+  expr: |-
+    max without (state, ${scraper}) (
+      (
+        last_over_time(training_alive_timestamp_seconds{${selector}}[${rules.window}])
+        or on (${rank}) last_over_time(rank:training_state:live{${scope}}[${rules.shortWindow}])
+      )
+      unless on (${rank}) (
+        training_state{state!~"finished|failed", ${selector}} == 1
+        unless on (${rank}) training_state{state=~"finished|failed", ${selector}} == 1
+      )
+    )
+
+# The ranks that have not come back since.
+- record: rank:training_gone:timestamp
+  expr: |-
+    topk by (${rank}) (1, last_over_time(rank:training_left:timestamp{${scope}}[${memory}]))
+    unless on (${rank}) training_state{state!~"finished|failed", ${selector}} == 1
+
+# Those of them that are missed. A rank is not missed if it finished, if its run has since been whole without it, or
+# if a later step of its Slurm job has taken the run's name. Its `cause` is that of its failure, or else `vanished`.
+# It is forgotten ${alerts.rankLost.forgetAfter} after the run's last rank went. The 5 s allow for a kill, which the agent dates early.
+- record: rank:training_lost:timestamp
+  expr: |-
+    (
+      rank:training_gone:timestamp{${scope}}
+      unless rank:training_gone:timestamp{${scope}}
+        <= on (${rank}) group_left () max_over_time(rank:training_finished:timestamp{${scope}}[${memory}])
+      unless rank:training_gone:timestamp{${scope}} + ${rules.shortWindow in seconds} + 5
+        < on (${run}) group_left () max_over_time(run:training_whole:timestamp{${scope}}[${memory}])
+      unless on (${rank}) (
+        label_replace(rank:training_gone:timestamp{${scope}}, "allocation", "$1", "slurm_job", "([^.]*).*")
+          < on (${name}, allocation) group_left ()
+          max by (${name}, allocation) (max_over_time(run:training_start:timestamp{${scope}}[${memory}]))
+        unless on (${run}) topk by (${name}, allocation) (1, max_over_time(run:training_start:timestamp{${scope}}[${memory}]))
+      )
+    )
+    + on (${rank}) group_left (cause) 0 * (
+      topk by (${rank}) (1, max_over_time(rank:training_failed:timestamp{${scope}}[${memory}]))
+        >= on (${rank}) group_left () rank:training_gone:timestamp{${scope}}
+      or on (${rank}) label_replace(rank:training_gone:timestamp{${scope}}, "cause", "vanished", "", "")
+    )
+    and on (${run}) (
+      run:training_labels:info{${scope}} or rank:training_gone:timestamp{${scope}} > time() - ${alerts.rankLost.forgetAfter in seconds}
+    )
+
+# The number of lost ranks, in the runs where something broke. That is where a rank failed of itself, where others
+# are still at work, or where others went on for a while. Any other run with lost ranks was stopped from outside.
+# Before the first step, ranks that leave one by one may only have been given another name by their script.
+- record: run:training_broken:ranks
+  expr: |-
+    count by (${run}) (rank:training_lost:timestamp{${scope}}) and on (${run}) (
+      rank:training_lost:timestamp{cause!~"vanished|SIGTERM|SIGUSR[12]|KeyboardInterrupt|exit code 1(30|43)", ${scope}}
+      or run:training_state:ranks{state!~"starting|idle|finished|failed", ${scope}}
+      or max by (${run}) (rank:training_gone:timestamp{${scope}})
+        - min by (${run}) (rank:training_lost:timestamp{${scope}}) > ${together}
+        and on (${run}) max_over_time(run:training_window:rate{of="steps", ${scope}}[${memory}]) > 0
+    )

@@ -1,0 +1,75 @@
+{{/* The blanks of the files in rules/, beside the chart's values. The result is YAML. */}}
+{{- define "mfu.words" }}
+{{- $rules := .Values.rules }}
+{{- $alerts := .Values.alerts }}
+# Labels: those that name a run, those that tell it from a namesake, and those that only say how it was scraped.
+name: cluster, namespace, run
+run: cluster, namespace, run, slurm_job
+rank: cluster, namespace, run, slurm_job, rank
+scraper: job, instance, container, endpoint, prometheus_replica, scope
+# Matchers. A release with a selector marks what it records, so that it reads no other release's series.
+selector: {{ $rules.selector | trim | trimSuffix "," | toJson }}
+{{- $hash := print .Release.Namespace "/" $rules.selector | sha256sum | trunc 6 }}
+{{- $scope := empty (trim $rules.selector) | ternary "" (print .Release.Name "-" $hash) }}
+scopeName: {{ quote $scope }}
+scope: {{ printf "scope=%q" $scope | toJson }}
+throttleReasons: {{ join "|" $alerts.gpuThrottled.reasons }}
+gpuResources: {{ regexReplaceAll "[^a-zA-Z0-9|]" (.Values.gpuResources | default (list "nvidia.com/gpu") | join "|") "_" }}
+teamLabel: label_{{ regexReplaceAll "[^a-zA-Z0-9]" (dig "labelsFromPod" "team" "team" .Values.podMonitor) "_" }}
+# A rank is remembered for longer than its alert lasts, so that those which outlived it do not become the first.
+memory: {{ include "mfu.seconds" $alerts.rankLost.forgetAfter | float64 | mulf 2 | ceil | int }}s
+startWithoutGap: {{ subf (include "mfu.seconds" $alerts.stalled.limits.starting) (include "mfu.seconds" $alerts.rankLost.for) | ceil | max 1 }}
+# Ranks that stop within this many seconds of each other stopped together. It is at least one scrape interval.
+together: {{ divf (include "mfu.seconds" $rules.shortWindow) 2 | quote }}
+floor: {{ $alerts.mfuLow.enabled | ternary $alerts.mfuLow.threshold 0 | quote }}
+# For an alert's own text. %q keeps a run's name text inside a query.
+title: {{ `{{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }}` | toJson }}
+thisRun: {{ `printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job` | toJson }}
+{{- end }}
+
+{{/* One file of rules/alerts, with the values of its alert. */}}
+{{- define "mfu.alert" }}
+{{- $rules := .root.Values.rules }}
+{{- $name := .root.Files.Get (print "rules/alerts/" .file ".yaml") | regexFind "alert: \\w+" | trimPrefix "alert: " }}
+{{- $labels := pick .values "severity" "state" }}
+{{- with .words.scopeName }}{{ $_ := set $labels "scope" . }}{{ end }}
+{{- $dashboard := print ($rules.grafanaUrl | default "" | trimSuffix "/") `/d/mfu-run?var-run={{ urlquery $labels.run }}` }}
+{{- range list "namespace" "cluster" "slurm_job" }}
+{{- $dashboard = printf "%s\n      {{- with $labels.%s }}&var-%s={{ urlquery . }}{{ end }}" $dashboard . . }}
+{{- end }}
+{{- $links := print "dashboard_url: >-\n      " $dashboard }}
+{{- if contains "://" $rules.runbookUrl }}
+{{- $links = printf "%s\n    runbook_url: %s" $links (print $rules.runbookUrl "#" (lower $name) | toJson) }}
+{{- end }}
+{{- $own := dict "labels" (merge $labels $rules.alertLabels) "links" $links "unmuted" (printf `muted_alerts!~".*%s.*"` $name) }}
+{{ include "mfu.fill" (dict "root" .root "file" (print "alerts/" .file) "words" (merge $own (omit .values "enabled") .words)) }}
+{{- end }}
+
+{{- define "mfu.groups" }}
+{{- $words := merge (include "mfu.words" . | fromYaml) (pick .Values "rules" "alerts" | deepCopy) }}
+# A recorded name begins with what it has one series for: a rank, a pod or a run. A run is told from others by its
+# cluster, namespace, name and Slurm job, of which only the name need be there. No rule depends on the order in which
+# the rules are evaluated. `scope` is empty, except in what a release with a selector records.
+- name: mfu-exporter
+  interval: {{ .Values.rules.interval }}
+  rules:
+    {{- range list "states" "work" "endings" "ranks" "drop" }}
+    {{- include "mfu.fill" (dict "root" $ "file" (print "recording/" .) "words" $words) | nindent 4 }}
+    {{- end }}
+    # ---- Alerts ----
+    {{- range $key, $values := $words.alerts }}
+    {{- if or $values.enabled $values.ownFloors }}
+    {{- include "mfu.alert" (dict "root" $ "file" $key "values" $values "words" $words) | nindent 4 }}
+    {{- range $state, $limit := omit ($values.limits | default dict) "training" }}
+    {{- $own := dict "severity" $values.severity "state" $state "limit" $limit }}
+    {{- include "mfu.alert" (dict "root" $ "file" "stalled-in-state" "values" $own "words" $words) | nindent 4 }}
+    {{- end }}
+    {{- end }}
+    {{- end }}
+- name: mfu-exporter-dashboards
+  interval: {{ .Values.rules.interval }}
+  rules:
+    {{- range list "waste" "findings" "verdict" }}
+    {{- include "mfu.fill" (dict "root" $ "file" (print "recording/" .) "words" $words) | nindent 4 }}
+    {{- end }}
+{{- end }}
