@@ -1,5 +1,5 @@
 import json
-import re
+import shutil
 import sys
 from contextlib import ExitStack
 
@@ -7,18 +7,11 @@ import pytest
 import yaml
 
 from contrib.generate import rules as plain_rules
-from tests.support.cluster import cluster as start_cluster
-from tests.support.processes import background, eventually, free_port, program, prometheus, run
+from tests.support.cluster import CHART
+from tests.support.processes import background, eventually, free_port, program, run
 from tests.support.shared import ROOT
 
-CHART = ROOT / "helm/mfu-exporter"
 KINDS = "podmonitors,prometheusrules,configmaps"
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with start_cluster(tmp_path_factory.mktemp("cluster")) as made:
-        yield made
 
 
 def test_install_upgrade_and_uninstall(cluster, tmp_path):
@@ -42,12 +35,12 @@ def test_install_upgrade_and_uninstall(cluster, tmp_path):
 
 
 def test_the_server_accepts_every_field(cluster):
-    extras = "podMonitor.relabelings[0].targetLabel=team,podMonitor.relabelings[0].replacement=x,rules.alertLabels.a=b"
+    extras = "podMonitor.relabelings[0].targetLabel=a,rules.alertLabels.a=b,rules.selector=a='b',inject.image=payload"
     manifests = cluster.helm("template", CHART, "--set", extras).stdout + (
         ROOT / "examples/kubernetes/job.yaml"
     ).read_text().replace("# One", "---\n#")
     applied = cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", stdin=manifests)
-    assert applied.stdout.count("created") == 5
+    assert applied.stdout.count("created") == 7
 
 
 @pytest.mark.parametrize(
@@ -63,6 +56,15 @@ def test_the_server_accepts_every_field(cluster):
         ('podMonitor.port="21400"', "port"),
         ('podMonitor.interval="1m30s"', "twice podMonitor.interval"),
         ('rules.interval="2m"', "longer than rules.interval"),
+        ('rules.grafanaUrl="grafana.example"', "grafanaUrl"),
+        ('inject.image="my image"', "image"),
+        ('inject.imgae="mine"', "imgae"),
+        ('inject.resources.limits.memory="64 MB"', "memory"),
+        ('inject.namespaceLabels={"mfu-exporter/inject": null}', "namespaceLabels"),
+        ('podMonitor.labelsFromPod={"rank": "team"}', "rank"),
+        ('podMonitor.labelsFromPod={"owner": "my label"}', "owner"),
+        ("gpuResources=[]", "gpuResources"),
+        ('alerts.runVanished.for="later"', "runVanished"),
     ],
 )
 def test_a_wrong_value_is_refused(wrong, named):
@@ -76,37 +78,17 @@ def test_a_selector_of_several_matchers_makes_valid_rules(tmp_path):
     (tmp_path / "values.json").write_text(json.dumps({"rules": {"selector": selector}}))
     (tmp_path / "rules.yaml").write_text(plain_rules("--values", tmp_path / "values.json"))
     run(program("promtool"), "check", "rules", tmp_path / "rules.yaml")
-    assert selector in (tmp_path / "rules.yaml").read_text()
+    assert selector.rstrip(",") in (tmp_path / "rules.yaml").read_text()
 
 
-def as_the_operator_would(monitor, kubeconfig):
-    """The scrape job that prometheus-operator makes of a PodMonitor."""
-    (endpoint,) = monitor["podMetricsEndpoints"]
-
-    def converted(rules):
-        return [
-            {re.sub("[A-Z]", lambda m: f"_{m[0].lower()}", key): value for key, value in rule.items()} for rule in rules
-        ]
-
-    wanted = {
-        f"label_{re.sub(r'[^a-zA-Z0-9]', '_', key)}": value for key, value in monitor["selector"]["matchLabels"].items()
-    }
-    wanted["container_port_name"] = endpoint["port"]
-    keep = [
-        {"action": "keep", "source_labels": [f"__meta_kubernetes_pod_{key}"], "regex": value}
-        for key, value in wanted.items()
-    ]
-    owned = {"namespace": "namespace", "pod": "pod_name", "container": "pod_container_name"}
-    keep += [
-        {"source_labels": [f"__meta_kubernetes_{source}"], "target_label": label} for label, source in owned.items()
-    ]
-    return {
-        "job_name": "podMonitor/mfu",
-        "scrape_interval": "1s",
-        "kubernetes_sd_configs": [{"role": "pod", "kubeconfig_file": str(kubeconfig)}],
-        "relabel_configs": keep + converted(endpoint["relabelings"]),
-        "metric_relabel_configs": converted(endpoint["metricRelabelings"]),
-    }
+def test_the_released_values_still_make_valid_rules(tmp_path):
+    """`helm upgrade --reuse-values` gives the chart these, and none of its newer defaults."""
+    shutil.copytree(CHART, tmp_path / "chart")
+    shutil.copy(ROOT / "tests/released/values.yaml", tmp_path / "chart")
+    _, rules = list(yaml.safe_load_all(run(program("helm"), "template", tmp_path / "chart").stdout))[-2:]
+    (tmp_path / "rules.yaml").write_text(json.dumps(rules["spec"]))
+    run(program("promtool"), "check", "rules", tmp_path / "rules.yaml")
+    assert "TrainingRankLost" in json.dumps(rules) and "runbook_url" not in json.dumps(rules)
 
 
 JOB = {"batch.kubernetes.io/job-name": "from-job"}
@@ -116,6 +98,8 @@ PODS = {
     "jobset": ({**JOB, "jobset.sigs.k8s.io/jobset-name": "from-jobset"}, "", "from-jobset"),
     "pytorchjob": ({"training.kubeflow.org/job-name": "from-pytorchjob"}, "", "from-pytorchjob"),
     "ray": ({"ray.io/cluster": "from-ray"}, "", "from-ray"),
+    "volcano": ({"volcano.sh/job-name": "from-volcano"}, "", "from-volcano"),
+    "lws": ({"leaderworkerset.sigs.k8s.io/name": "set", "leaderworkerset.sigs.k8s.io/group-index": "2"}, "", "set-2"),
     "named": (JOB, "default;mine", "default;mine"),
     "bare": ({}, "", "default"),
     "opted-out": ({"mfu-exporter": "no"}, "", None),
@@ -123,10 +107,6 @@ PODS = {
 
 
 def test_discovered_pods_are_scraped_with_the_right_labels(cluster, tmp_path):
-    discovering = ROOT / ".tools/bin/prometheus"
-    if not discovering.exists():
-        pytest.skip("needs a Prometheus with Kubernetes discovery: make tools")
-    rendered = cluster.helm("template", CHART, "--show-only", "templates/podmonitor.yaml").stdout
     example = yaml.safe_load((ROOT / "examples/kubernetes/pytorchjob.yaml").read_text())
     template = example["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]
     ports = {own: free_port() for own in ("", "default;mine")}
@@ -136,26 +116,23 @@ def test_discovered_pods_are_scraped_with_the_right_labels(cluster, tmp_path):
             stack.enter_context(background(*command, MFU_EXPORTER_PORT=port, MFU_EXPORTER_RUN=own))
         for name, (labels, own, _) in PODS.items():
             template["spec"]["containers"][0]["ports"][0]["containerPort"] = ports[own]
-            metadata = {"name": name, "labels": template["metadata"]["labels"] | labels}
+            metadata = {
+                "name": name,
+                "labels": template["metadata"]["labels"] | {"team": "nlp", "a.b/user": "ada"} | labels,
+            }
             pod = {
                 "apiVersion": "v1",
                 "kind": "Pod",
                 "metadata": metadata,
                 "spec": {**template["spec"], "nodeName": "gpu-1"},
             }
-            cluster.kubectl("create", "-f", "-", stdin=json.dumps(pod))
-            running = json.dumps(
-                {"status": {"phase": "Running", "podIP": "127.0.0.1", "podIPs": [{"ip": "127.0.0.1"}]}}
-            )
-            cluster.kubectl("patch", "pod", name, "--subresource=status", "--type=merge", "-p", running)
-        config = {"scrape_configs": [as_the_operator_would(yaml.safe_load(rendered)["spec"], cluster.config)]}
-        server = stack.enter_context(prometheus(tmp_path, config, discovering))
+            cluster.mark_running(cluster.create(pod))
+        server = stack.enter_context(cluster.monitored(tmp_path, "--set", "podMonitor.labelsFromPod.owner=a.b/user"))
         found = eventually(lambda: len(found := server.query("training_mfu_ratio")) >= len(PODS) - 1 and found)
         labels = set(server.api("labels", **{"match[]": '{__name__=~"training_.*"}'}))
     assert {s["metric"]["pod"]: s["metric"]["run"] for s in found} == {
         name: pod[2] for name, pod in PODS.items() if pod[2]
     }
-    assert {(s["metric"]["namespace"], s["metric"]["node"], s["metric"]["rank"]) for s in found} == {
-        ("default", "gpu-1", "0")
-    }
+    common = {"namespace": "default", "node": "gpu-1", "rank": "0", "team": "nlp", "owner": "ada"}
+    assert all(common.items() <= series["metric"].items() for series in found)
     assert not [label for label in labels if label.startswith("exported_") or label == "training_job"]

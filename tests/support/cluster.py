@@ -1,10 +1,16 @@
 """A real Kubernetes API server, with no nodes and no operator."""
 
 import json
+import re
 from contextlib import contextmanager
 
-from tests.support.processes import background, eventually, free_port, program, run
-from tests.support.shared import shared
+import pytest
+import yaml
+
+from tests.support.processes import background, eventually, free_port, program, prometheus, run
+from tests.support.shared import ROOT, shared
+
+CHART = ROOT / "helm/mfu-exporter"
 
 
 class Cluster:
@@ -24,6 +30,46 @@ class Cluster:
         return json.loads(
             self.kubectl("get", kinds, "--selector=app.kubernetes.io/name=mfu-exporter", "-o=json").stdout
         )["items"]
+
+    def create(self, thing, *flags):
+        """Returns it as the server has stored it."""
+        return json.loads(self.kubectl("create", "-o=json", "-f", "-", *flags, stdin=json.dumps(thing)).stdout)
+
+    def mark_running(self, pod, address="127.0.0.1"):
+        status = json.dumps({"status": {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}]}})
+        where = (pod["metadata"]["name"], "--namespace", pod["metadata"]["namespace"])
+        self.kubectl("patch", "pod", *where, "--subresource=status", "--type=merge", "-p", status)
+
+    def monitored(self, folder, *helm_arguments):
+        """A Prometheus that scrapes as the chart's PodMonitor says."""
+        if not (discovering := ROOT / ".tools/bin/prometheus").exists():
+            pytest.skip("needs a Prometheus with Kubernetes discovery: make tools")
+        rendered = self.helm("template", CHART, "--show-only", "templates/podmonitor.yaml", *helm_arguments).stdout
+        monitor = yaml.safe_load(rendered)["spec"]
+        jobs = [self._scrape_job(monitor, number) for number in range(len(monitor["podMetricsEndpoints"]))]
+        return prometheus(folder, {"scrape_configs": jobs}, discovering)
+
+    def _scrape_job(self, monitor, number):
+        """What prometheus-operator makes of one endpoint."""
+        endpoint = monitor["podMetricsEndpoints"][number]
+
+        def converted(rules):
+            return [{re.sub("[A-Z]", lambda m: f"_{m[0].lower()}", k): v for k, v in rule.items()} for rule in rules]
+
+        wanted = {f"label_{re.sub(r'[^a-zA-Z0-9]', '_', k)}": v for k, v in monitor["selector"]["matchLabels"].items()}
+        wanted |= {"container_port_name": endpoint["port"]} if "port" in endpoint else {}
+        own = [
+            {"action": "keep", "source_labels": [f"__meta_kubernetes_pod_{k}"], "regex": v} for k, v in wanted.items()
+        ]
+        owned = {"namespace": "namespace", "pod": "pod_name", "container": "pod_container_name"}
+        own += [{"source_labels": [f"__meta_kubernetes_{v}"], "target_label": k} for k, v in owned.items()]
+        return {
+            "job_name": f"podMonitor/mfu/{number}",
+            "scrape_interval": "1s",
+            "kubernetes_sd_configs": [{"role": "pod", "kubeconfig_file": str(self.config)}],
+            "relabel_configs": own + converted(endpoint["relabelings"]),
+            "metric_relabel_configs": converted(endpoint["metricRelabelings"]),
+        }
 
 
 @contextmanager
@@ -60,7 +106,8 @@ def cluster(folder):
         "service-account-key-file": key,
         "service-account-signing-key-file": key,
     }
-    server |= {"disable-admission-plugins": "ServiceAccount"}
+    server |= {"disable-admission-plugins": "ServiceAccount", "feature-gates": "MutatingAdmissionPolicy=true"}
+    server |= {"runtime-config": "admissionregistration.k8s.io/v1beta1=true"}
     commands = [
         (program(name), *(f"--{flag}={value}" for flag, value in flags.items()))
         for name, flags in (("etcd", etcd), ("kube-apiserver", server))

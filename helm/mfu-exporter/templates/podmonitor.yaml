@@ -14,21 +14,29 @@ spec:
     - port: {{ .port | quote }}
       interval: {{ .interval }}
       relabelings:
-        - sourceLabels: [__meta_kubernetes_pod_node_name]
-          targetLabel: node
-        {{- /* Metric relabeling cannot see pod labels, so the job's name travels in a label that is then dropped. */}}
-        {{- range reverse .runLabels }}
-        - sourceLabels: [__meta_kubernetes_pod_label_{{ regexReplaceAll "[^a-zA-Z0-9_]" . "_" }}]
-          regex: (.+)
-          targetLabel: training_job
-        {{- end }}
-        {{- with .relabelings }}{{ toYaml . | nindent 8 }}{{ end }}
-      metricRelabelings:
-        - sourceLabels: [run, training_job]
-          regex: default;([^;]+)
-          targetLabel: run
+        - sourceLabels: [__meta_kubernetes_pod_label_mfu_exporter_port]
+          regex: from-uid
+          action: drop
+        {{- include "mfu.relabelings" . | trim | nindent 8 }}
+      metricRelabelings: {{- include "mfu.metricRelabelings" . | trim | nindent 8 }}
+    # Pods on the host's network declare no port, since the scheduler would then keep two of them off one node. Each
+    # serves on 22000 plus the first three decimal digits of its UID, and its containers make one target.
+    - interval: {{ .interval }}
+      relabelings:
+        - sourceLabels: [__meta_kubernetes_pod_label_mfu_exporter_port]
+          regex: from-uid
+          action: keep
+        - sourceLabels: [__meta_kubernetes_pod_ip, __meta_kubernetes_pod_uid]
+          regex: '([^;]+);\D*(\d)\D*(\d)\D*(\d).*'
+          replacement: $1:22$2$3$4
+          targetLabel: __address__
+        - sourceLabels: [__address__]
+          regex: '(.*:.*):(\d+)'
+          replacement: '[$1]:$2'
+          targetLabel: __address__
         - action: labeldrop
-          regex: training_job
-        {{- with .metricRelabelings }}{{ toYaml . | nindent 8 }}{{ end }}
+          regex: container
+        {{- include "mfu.relabelings" . | trim | nindent 8 }}
+      metricRelabelings: {{- include "mfu.metricRelabelings" . | trim | nindent 8 }}
 {{- end }}
 {{- end }}
