@@ -1,6 +1,6 @@
 """Feeds a real Prometheus 2,048 simulated ranks on loopback, under the default rules.
 
-    python -m benchmarks.scale [RUNS]
+    python -m benchmarks.scale [RUNS [PROMETHEUS]]
 
 The ranks are on 256 nodes, as one run or as RUNS equal ones. Each node's page is made by the agent's own collector,
 with every GPU reading. Once the rates' window has filled, the recorded series are copied back over three hours, so
@@ -8,6 +8,7 @@ that the rules' and the dashboards' long ranges are full too. Last, every rank v
 """
 
 import json
+import re
 import socket
 import statistics
 import sys
@@ -19,6 +20,7 @@ from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import exporter
 from exporter.devices.nvml import _READINGS, THROTTLE_BITS
 from exporter.sinks.prometheus.page import ExpositionRenderer
 from tests.support.dashboards import ask, queries
@@ -28,14 +30,20 @@ from tests.support.shared import ROOT
 
 NODES, RANKS_A_NODE = 256, 8
 RANKS = NODES * RANKS_A_NODE
-RULE_SECONDS, FILL_SECONDS, HISTORY_SECONDS, EVALUATIONS = 30, 400, 3 * 3600, 10
-RECORDED = '{__name__=~"(rank|run):training_.*"}'
+SCRAPE_SECONDS, RULE_SECONDS, FILL_SECONDS, HISTORY_SECONDS, EVALUATIONS = 15, 30, 400, 3 * 3600, 7
+LABELS = {"team": "nlp", "owner": "ada"}
+RECORDED = '{__name__=~"(rank|pod|run):training_.*"}'
+DRAWN = "|".join(
+    {name for _, query, instant in queries(60) if not instant for name in re.findall(r"(?<![\w:])training_\w+", query)}
+)
 _TOTALS = ("steps", "model_flops", "promised_flops", "padding_flops", "tokens", "samples", "wall_seconds", "gc_seconds")
 
 
 def real_snapshot():
-    loop, batch = Loop(llama(), port=0), tokens(2, 16)
-    return [loop.step(input_ids=batch, labels=batch, attention_mask=mask_of([16, 9], 16)) for _ in range(9)][-1].now
+    loop, batch = Loop(llama(), port=0, summary=False), tokens(2, 16)
+    steps = [loop.step(input_ids=batch, labels=batch, attention_mask=mask_of([16, 9], 16)) for _ in range(9)]
+    exporter.stop()
+    return steps[-1].now
 
 
 def rank_now(base, rank, run_size, began):
@@ -50,6 +58,9 @@ def rank_now(base, rank, run_size, began):
         phase_seconds={phase: seconds * times for phase, seconds in base.phase_seconds.items()},
         sync_wait_seconds=base.wall_seconds * times * (0.05 + rank % 7 / 100),
         sync_waiting=False,
+        wait_shares={"communication": 0.05 + rank % 7 / 100},
+        allocator_peak_bytes=2**34,
+        allocator_retries=0,
         last_step_timestamp=time.time(),
         gpus={uuid: dict.fromkeys([*_READINGS, "tensor_active_ratio"], 0.5 + rank % 10)},
         gpu_throttling={uuid: dict.fromkeys(THROTTLE_BITS, 0) | {"power_cap": 1}},
@@ -62,7 +73,9 @@ def serve(base, run_size):
     class Node(BaseHTTPRequestHandler):
         def do_GET(self):
             first = int(self.path.lstrip("/")) * RANKS_A_NODE
-            page = pages[first].render([rank_now(base, first + n, run_size, began) for n in range(RANKS_A_NODE)])
+            page = pages[first].render(
+                [rank_now(base, first + n, run_size, began) for n in range(RANKS_A_NODE)], LABELS
+            )
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4")
             self.end_headers()
@@ -78,11 +91,11 @@ def serve(base, run_size):
 
 
 def add_history(server, folder, until):
-    """Each recorded series, at its present value. Prometheus finds the new blocks within a minute."""
-    moments = range(until - HISTORY_SECONDS, until, RULE_SECONDS)
+    """Each series that is recorded or drawn, at its present value. Prometheus finds the new blocks within a minute."""
     with (folder / "history").open("w") as history:
-        for series in server.query(RECORDED):
+        for series in server.query(RECORDED) + server.query(f'{{__name__=~"{DRAWN}", run="run-0"}}'):
             name = series["metric"].pop("__name__")
+            moments = range(until - HISTORY_SECONDS, until, RULE_SECONDS if ":" in name else SCRAPE_SECONDS)
             labels = ",".join(f"{label}={json.dumps(value)}" for label, value in series["metric"].items())
             history.writelines(f"{name}{{{labels}}} {series['value'][1]} {moment}\n" for moment in moments)
         history.write("# EOF\n")
@@ -104,39 +117,40 @@ def total_seconds(groups):
 
 
 def query_seconds(server):
-    for title, query, instant in queries("run-0", HISTORY_SECONDS):
+    for title, query, instant in queries(HISTORY_SECONDS, run="run-0", other="run-1"):
         began = time.perf_counter()
-        ask(server, query, instant, HISTORY_SECONDS, 15)
+        ask(server, query, instant, HISTORY_SECONDS, RULE_SECONDS)
         yield time.perf_counter() - began, title
 
 
-def main(runs):
+def main(runs=1, binary=None):
+    runs = int(runs)
     nodes, began = serve(real_snapshot(), RANKS // runs), int(time.time())
     targets = [
         {
             "targets": [f"127.0.0.1:{nodes.server_port}"],
-            "labels": {"__metrics_path__": f"/{n}", "instance": f"node-{n}"},
+            "labels": {"__metrics_path__": f"/{n}", "instance": f"node-{n}", "node": f"node-{n}", "pod": f"pod-{n}"},
         }
         for n in range(NODES)
     ]
     config = {
-        "global": {"scrape_interval": "15s"},
+        "global": {"scrape_interval": f"{SCRAPE_SECONDS}s"},
         "scrape_configs": [{"job_name": "training", "static_configs": targets}],
         "rule_files": [str(ROOT / "contrib/prometheus/rules.yaml")],
     }
-    with tempfile.TemporaryDirectory() as folder, prometheus(Path(folder), config) as server:
+    with tempfile.TemporaryDirectory() as folder, prometheus(Path(folder), config, binary) as server:
         time.sleep(FILL_SECONDS)
         add_history(server, Path(folder), began)
         time.sleep(RULE_SECONDS)
         rounds = list(evaluations(server, EVALUATIONS))
-        ranks = server.value("sum(run:training_ranks:live)")
+        ranks = server.value("sum(run:training_state:ranks)")
         series = server.value('max(count by (run, rank) ({__name__=~"training_.*"}))')
         recorded = server.value(f"count({RECORDED})") / ranks
         timings = sorted(query_seconds(server))
         nodes.shutdown()
         nodes.server_close()
         after_loss = max(map(total_seconds, evaluations(server, 3)))
-        lost = server.value('count(ALERTS{alertname="TrainingRankLost"})')
+        lost = server.value("count(rank:training_lost:timestamp)")
 
     seconds = list(map(total_seconds, rounds))
     print(f"{ranks:.0f} ranks in {runs} run(s): {series:.0f} series a rank, and {recorded:.1f} recorded ones")
@@ -145,11 +159,11 @@ def main(runs):
     print(f"the alerts' group alone: median {statistics.median(alerts):.2f} s, slowest {max(alerts):.2f} s")
     by_rule = zip(*([rule for group in groups for rule in group["rules"]] for groups in rounds), strict=True)
     costs = [(statistics.median(each["evaluationTime"] for each in rule), rule[0]["name"]) for rule in by_rule]
-    print("costliest rules:", ", ".join(f"{name} {cost:.2f} s" for cost, name in sorted(costs, reverse=True)[:5]))
+    print("costliest rules:", ", ".join(f"{name} {cost:.2f} s" for cost, name in sorted(costs, reverse=True)[:12]))
     print(f"slowest of {len(timings)} dashboard queries: {timings[-1][0]:.3f} s ({timings[-1][1]})")
     print(f"slowest evaluation as {lost:.0f} ranks are lost: {after_loss:.2f} s")
-    return int(ranks != RANKS or series > 90 or max(seconds) > 2 or timings[-1][0] > 1)
+    return int(ranks != RANKS or series > 90 or statistics.median(seconds) > 1.5 or timings[-1][0] > 1)
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 1))
+    sys.exit(main(*sys.argv[1:]))

@@ -7,6 +7,37 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 SOURCE = models.DataSourceRef("prometheus", "${datasource}")
 Property = models.DynamicConfigValue
+KEY = "cluster, namespace, run, slurm_job"
+# What an axis reaches at least. Without it, Grafana draws a line of zeros against 0 to 100, or 10,000%.
+LEAST_TOPS = {"percentunit": 0.05, "short": 1}
+
+
+def fixed(colour):
+    return Property("color", {"mode": "fixed", "fixedColor": colour})
+
+
+def mapping(words):
+    """`words` maps a value to its text and colour."""
+    results = {
+        str(value): models.ValueMappingResult(*shown, index=at) for at, (value, shown) in enumerate(words.items())
+    }
+    return [models.ValueMap(results)]
+
+
+def coloured_cells(words):
+    return [Property("mappings", mapping(words)), Property("custom.cellOptions", {"type": "color-background"})]
+
+
+def hours(series, by):
+    """The sum of a number of GPUs over the range. Two releases may have recorded it, and one of them is enough."""
+    return f"(sum_over_time((sum by ({by}) (max without (scope) ({series})))[$__range:1m]) / 60)"
+
+
+def latest_verdict(matchers):
+    """Now, or else how the run ended."""
+    series = "run:training_verdict:timestamp"
+    endings = f'{series}{{verdict=~"finished|failed|vanished", {matchers}}}'
+    return f"topk by ({KEY}) (1, {series}{{{matchers}}} or on ({KEY}) max_over_time({endings}[$__range]))"
 
 
 def board(title, uid, description, alert_matchers):
@@ -32,10 +63,14 @@ def board(title, uid, description, alert_matchers):
     )
 
 
-def label_variable(label, series):
-    variable = dashboard.QueryVariable(label).label(label.title()).datasource(SOURCE)
-    variable.query(f"label_values({series}, {label})").sort(models.VariableSort.ALPHABETICAL_ASC)
-    return variable.refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
+def query_variable(name, title, query):
+    variable = dashboard.QueryVariable(name).label(title).datasource(SOURCE).query(query)
+    return variable.sort(models.VariableSort.ALPHABETICAL_ASC).refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
+
+
+def label_variable(label, matchers=""):
+    title = label.replace("_", " ").capitalize()
+    return query_variable(label, title, f"label_values(run:training_state:ranks{{{matchers}}}, {label})")
 
 
 def _panel(kind, title, description, unit, span, height):
@@ -46,37 +81,52 @@ def _query(index, expression):
     return prometheus.Dataquery().ref_id(chr(ord("A") + index)).expr(expression)
 
 
-def figure(title, description, unit, expression, span=4):
-    panel = _panel(stat, title, description, unit, span, 4).with_target(_query(0, expression).instant())
+def figure(title, description, unit, expression, span=3, height=4):
+    panel = _panel(stat, title, description, unit, span, height).with_target(_query(0, expression).instant())
     plain = models.FieldColorModeId.FIXED
-    panel.color_scheme(dashboard.FieldColor().mode(plain).fixed_color("text")).no_value("absent")
+    panel.color_scheme(dashboard.FieldColor().mode(plain).fixed_color("text")).no_value("no reading")
     return panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
 
 
-def graph(title, description, unit, series, span=8, stacked=False):
-    """`series` maps each legend to its query."""
+def graph(title, description, unit, series, span=8, stacked=False, colours=None):
+    """`series` maps each legend to its query, and `colours` to its colour."""
     panel = (
         _panel(timeseries, title, description, unit, span, 8).axis_soft_min(0).show_points(options.VisibilityMode.NEVER)
     )
     panel.legend(common.VizLegendOptions().show_legend(True).display_mode(options.LegendDisplayMode.LIST))
     panel.tooltip(common.VizTooltipOptions().mode(options.TooltipDisplayMode.MULTI).sort(options.SortOrder.DESCENDING))
+    panel.interval("30s")  # as often as the rules run, which halves the cost of a query over many ranks
+    if unit in LEAST_TOPS:
+        panel.axis_soft_max(LEAST_TOPS[unit])
+    for legend, colour in (colours or {}).items():
+        panel.override_by_name(legend, [fixed(colour)])
     if stacked:
-        panel.stacking(common.StackingConfig().mode(options.StackingMode.NORMAL)).fill_opacity(70).line_width(0)
+        panel.stacking(common.StackingConfig().mode(options.StackingMode.NORMAL)).fill_opacity(85).line_width(0)
     for index, (legend, expression) in enumerate(series.items()):
         panel.with_target(_query(index, expression).range().legend_format(legend))
     return panel
 
 
-def listing(title, description, columns, span=8, height=8):
-    """`columns` maps each heading to (unit, query). Rows with the same labels are joined, and sorted by the first."""
+def listing(title, description, columns, span=8, height=8, first=()):
+    """`columns` maps each heading to (unit, query). Rows with the same labels are joined, and sorted by the first.
+
+    A heading with no unit is left out, and only brings its labels. `first` orders the labels and headings that lead.
+    """
     # The default unit applies to labels too, and any other would show rank 1023 as "1.02 K".
     panel = _panel(table, title, description, "string", span, height).min_width(60)
-    names = {}
+    fields, hidden = {}, {"Time": True}
     for index, (heading, (unit, expression)) in enumerate(columns.items()):
         panel.with_target(_query(index, expression).instant().format(PromQueryFormat.TABLE))
-        panel.override_by_name(heading, [Property("unit", unit)])
-        names[f"Value #{chr(ord('A') + index)}" if len(columns) > 1 else "Value"] = heading
-    tidy = {"excludeByName": {"Time": True}, "renameByName": names}
+        fields[heading] = f"Value #{chr(ord('A') + index)}" if len(columns) > 1 else "Value"
+        if unit is None:
+            hidden[fields[heading]] = True
+        else:
+            panel.override_by_name(heading, [Property("unit", unit)])
+    tidy = {
+        "excludeByName": hidden,
+        "renameByName": {field: heading for heading, field in fields.items()},
+        "indexByName": {fields.get(name, name): at for at, name in enumerate(first)},
+    }
     panel.with_transformation(models.DataTransformerConfig("merge", options={}))
     panel.with_transformation(models.DataTransformerConfig("organize", options=tidy))
     return panel.sort_by([common.TableSortByFieldState().display_name(next(iter(columns))).desc(True)])

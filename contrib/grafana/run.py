@@ -1,158 +1,345 @@
-"""One run: is it healthy, where did the peak go, which rank, is it the hardware."""
+"""One run: is it healthy, where did the peak go, which rank, is it the hardware, and how does it compare."""
 
+from functools import partial
+
+from grafana_foundation_sdk.builders.common import VizTextDisplayOptions
 from grafana_foundation_sdk.builders.dashboard import DashboardLink, Row
-from grafana_foundation_sdk.models.dashboard import DashboardLinkType
+from grafana_foundation_sdk.models.common import BigValueColorMode, BigValueGraphMode
+from grafana_foundation_sdk.models.dashboard import DashboardLinkType, VariableHide, VariableOption
 
-from contrib.grafana.panels import board, figure, graph, label_variable, listing
+from contrib.grafana import panels
+from contrib.grafana.colours import PARTS, SEVERITIES, STATES, VERDICTS, named
+from contrib.grafana.panels import KEY, Property, figure, graph, hours, label_variable, listing, query_variable
+from exporter.core.evidence import DEVICE_TIME_KINDS
+from exporter.core.phases import COMPUTE_PHASES, FLOP_PARTS, LOSS_OF_PEAK_PHASES, PHASES, WAIT_PARTS
 
-MATCHERS = 'namespace="$namespace", run="$run"'
+# Each variable is chosen among the series that match those before it, so a run's name is usually enough.
+VARIABLES = ("run", "namespace", "cluster", "slurm_job")
+MATCHERS = ", ".join(f'{label}="${label}"' for label in VARIABLES)
 TO_FLEET = "/d/mfu-fleet?${datasource:queryparam}"
+DASHED = Property("custom.lineStyle", {"fill": "dash", "dash": [8, 6]})
+EXTREMES = {"highest": "orange", "lowest": "blue"}
 
 
-def of(series):
-    return f"{series}{{{MATCHERS}}}"
+def of(series, more=""):
+    return f"{series}{{{more}{', ' * bool(more)}{MATCHERS}}}"
 
 
-def recorded(name):
-    return of(f"run:training_{name}")
+def recorded(name, more=""):
+    return f"max({of(f'run:training_{name}', more)})"
 
 
-def spread(title, description, unit, name):
-    return graph(
-        title,
-        f"{description} The legend says which of the ranks' values is shown.",
-        unit,
-        {"{{of}}": recorded(f"{name}:spread")},
-    )
+IS_LIVE = f"on () {of('run:training_labels:info')}"
+LIVE_RANKS = f"""sum(max by (state) ({of("run:training_state:ranks", 'state!~"finished|failed"')}))"""
+
+
+def work(matchers):
+    return f"sum(max by (of, phase) ({of('run:training_work:rate', matchers)}))"
+
+
+def work_in_range(matchers):
+    return f"sum(max by (of, phase) (sum_over_time({of('run:training_window:rate', matchers)}[$__range])))"
+
+
+def share(above, below, summed=work):
+    return f"{summed(above)} / ({summed(below)} > 0)"
+
+
+def now_or_in_all(now, in_all):
+    return f"{now} and {IS_LIVE} or {in_all} unless {IS_LIVE}"
+
+
+def reading(summary, name, more=""):
+    return f"{summary}({of(f'training_{name}', more)})"
+
+
+def mean_rate(name, more=""):
+    return f"avg(rate({of(f'training_{name}_total', more)}[2m]))"
+
+
+def spread(title, description, unit, name, span=8):
+    series = {"highest": reading("max", name), "lowest": reading("min", name)}
+    about = f"{description} The highest and the lowest rank are shown."
+    return graph(title, about, unit, series, span, colours=EXTREMES)
+
+
+def stack(title, description, unit, queries, colours, span):
+    """Parts in the order of `colours`. One that stays at nothing is left out, so that the legend is short."""
+    shown = [key for key in colours if key in queries]
+    name = str if colours is STATES else named
+    series = {
+        name(key): f"{queries[key]} and on () max_over_time(({queries[key]})[$__range:] @ end()) > 0.002"
+        for key in shown
+    }
+    return graph(title, description, unit, series, span, True, {name(key): colours[key] for key in shown})
 
 
 def worst(title, description, heading, series):
-    return listing(title, description, {heading: ("percentunit", f"topk(10, max by (rank) ({of(series)}))")}, span=4)
+    ranks = {heading: ("percentunit", f"topk(10, max by (rank, node) ({of(series)}))")}
+    return listing(f"{title} now", description, ranks, span=5, first=("rank", "node"))
+
+
+def verdict():
+    latest = panels.latest_verdict(MATCHERS)
+    code = " or ".join(
+        f'label_replace(vector({number}), "verdict", "{name}", "", "")' for number, name in enumerate(VERDICTS)
+    )
+    about = "The run's state now, or how it ended. It is Alerting while any alert but a stall or a lost rank fires."
+    panel = figure("Verdict", about, "none", f"({code}) and on (verdict) {latest}", 6, 6)
+    panel.mappings(panels.mapping(dict(enumerate(VERDICTS.values())))).no_value("Not seen in this range")
+    panel.text(VizTextDisplayOptions().value_size(32))
+    return panel.color_mode(BigValueColorMode.BACKGROUND_SOLID).graph_mode(BigValueGraphMode.NONE)
+
+
+def firing_alerts():
+    def since(matchers):
+        firing = of("ALERTS", f'alertstate="firing", {matchers}')
+        return f"(time() - {of('ALERTS_FOR_STATE', matchers)} and ignoring (alertstate) {firing})"
+
+    def caused(alerts, label):
+        return f'label_replace({since(alerts)}, "cause", "$1", "{label}", "(.+)")'
+
+    def said(alert, words):
+        return f"""label_replace({since(f'alertname="Training{alert}"')}, "cause", "{words}", "", "")"""
+
+    drop = f"group by (cause, rank) (topk(1, max_over_time({of('run:training_drop_cause:timestamp')}[2h])))"
+    line = f'label_replace(topk by (rank) (1, {of("training_hotspot_ratio")}), "cause", "at $1", "location", "(.+)")'
+    slow_ranks = since('alertname=~"Training(Stalled|Straggler|DataStarved)"')
+    of_ranks = (
+        f"{slow_ranks} * on (rank) group_left (cause) group by (rank, cause) ({line})",
+        caused('alertname=~"Training.+", reason!=""', "reason"),
+        f"""label_replace({since('alertname="TrainingStalled"')}, "cause", "no step, in state $1", "state", "(.+)")""",
+        said("DataStarved", "waits for its data loader"),
+        said("Straggler", "the other ranks wait for it"),
+        said("RunVanished", "cancelled, pre-empted or killed"),
+        since('alertname=~"Training.+"'),
+    )
+    with_causes = f"""{since('alertname="TrainingMFUDrop"')} * on () group_left (cause, rank) {drop}"""
+    with_causes += f" or on (alertname) ({' or on (alertname, rank) '.join(of_ranks)})"
+    labels = ("alertname", "severity", "cause", "rank", "node")
+    about = "The runbook has a section for each. It counts from when the alert's condition first held."
+    none = 'label_replace(vector(0), "alertname", "No alert is firing", "", "")'
+    columns = {"Going on for": ("s", f"max by ({', '.join(labels)}) ({with_causes}) or on () {none}")}
+    panel = listing("Alerts firing, and why", about, columns, 18, 6, labels)
+    panel.override_by_name("Going on for", [Property("mappings", panels.mapping({0: ("-", None)}))])
+    panel.override_by_name("alertname", [Property("custom.width", 220)])
+    panel.override_by_name("cause", [Property("custom.width", 360)])
+    return panel.override_by_name("severity", panels.coloured_cells(SEVERITIES))
 
 
 def health():
+    def ratio(title, about, unit, above, below, times=("", "")):
+        both = now_or_in_all(share(above, below) + times[0], share(above, below, work_in_range) + times[1])
+        return figure(
+            title, f"{about} It is that of the last minutes, or of the whole range once the run has ended.", unit, both
+        )
+
+    ranks = LIVE_RANKS, f"max(max_over_time({of('run:training_state:ranks')}[$__range]))"
+    seconds, compute = 'of="seconds"', f'phase=~"{"|".join(COMPUTE_PHASES)}"'
+    held, useful = (hours(of(series), "run") for series in ("pod:training_gpus:held", "run:training_gpus:useful"))
+    ended = f"max(max_over_time({of('run:training_whole:timestamp')}[$__range]))"
+    last_step = now_or_in_all(reading("max", "last_step_timestamp_seconds"), ended)
+    step = of("run:training_step:seconds")
+    step_now = f"""max(last_over_time({step}[30m])) and on () {work('of="steps"')} > 0"""
+    step_time = now_or_in_all(step_now, f"max(avg_over_time({step}[$__range]))")
     mfu = {
         "MFU": recorded("mfu:ratio"),
         "without evaluation and checkpoints": recorded("mfu_between_pauses:ratio"),
         "baseline": recorded("mfu_baseline:ratio"),
-        "updates alone, in RL": recorded("update_mfu_ratio:spread"),
+        "updates alone, in RL": reading("avg", "update_mfu_ratio"),
     }
-    made = "count by (model, device, convention, flops_source, peak_source, dtype, peak_dtype)"
-    reasons = f"count by (reason) ({of('training_mfu_unavailable')})"
+    states = {state: recorded("state:ranks", f'state="{state}"') for state in STATES}
     return [
-        figure("MFU", "Model FLOPs over promised FLOPs, summed over the ranks.", "percentunit", mfu["MFU"]),
+        verdict(),
+        firing_alerts(),
+        ratio(
+            "MFU",
+            "Useful FLOPs over the peak, in the steps made.",
+            "percentunit",
+            'of="model_flops"',
+            'of="promised_flops"',
+        ).decimals(1),
+        ratio("Goodput", "Share of time in forward, backward and optimizer.", "percentunit", compute, seconds).decimals(
+            1
+        ),
+        ratio("Tokens a second", "Real tokens.", "short", 'of="tokens"', seconds, [f" * {each}" for each in ranks]),
+        figure("Step time", "Without evaluation and checkpoints. Once the run has ended, its mean.", "s", step_time),
+        figure("Since the last step", "On any rank, or since the run ended.", "s", f"time() - ({last_step})"),
+        figure("Ranks", "Those that are running, or the most that there were.", "short", now_or_in_all(*ranks)),
+        figure("GPU-hours", "Held in the chosen range, in any state.", "short", held).decimals(1),
         figure(
-            "Goodput", "Share of time in forward, backward and optimizer.", "percentunit", recorded("goodput:ratio")
-        ),
-        figure("Tokens a second", "Real tokens, over all ranks.", "short", recorded("tokens:per_second")),
-        figure("Step time", "Mean wall time of a step.", "s", recorded("step:seconds")),
-        figure(
-            "Since the last step", "On any rank.", "s", f"time() - max({of('training_last_step_timestamp_seconds')})"
-        ),
-        figure("Ranks", "Those that have neither finished nor failed.", "short", recorded("ranks:live")),
-        graph("MFU", "TrainingMFUDrop compares the second line with the third.", "percentunit", mfu, 12),
-        graph("Ranks by state", "What the ranks are doing.", "short", {"{{state}}": recorded("state:ranks")}, 6, True),
-        spread("Loss", "The last step's loss.", "short", "loss").span(6),
-        listing(
-            "How the number was made",
-            "The convention and the sources of FLOPs and peak. While MFU is absent, a row gives the reason.",
-            {"Ranks": ("short", f"{made} ({of('training_info')}) or {reasons}")},
-            span=24,
-            height=6,
-        ),
+            "Unused GPU-hours",
+            "Those, less what the useful work would take at peak.",
+            "short",
+            f"clamp_min({held} - {useful} or {held}, 0)",
+        ).decimals(1),
+        graph(
+            "MFU",
+            "TrainingMFUDrop compares the second line with the third.",
+            "percentunit",
+            mfu,
+            12,
+            colours=dict(zip(mfu, (PARTS["useful"], "blue", PARTS["other"], PARTS["generate"]), strict=True)),
+        )
+        .override_by_name("MFU", [Property("custom.lineWidth", 3)])
+        .override_by_name("baseline", [DASHED]),
+        stack("Ranks by state", "What the ranks are doing.", "short", states, STATES, 6).decimals(0),
+        graph("Loss", "The last step's, as a mean over the ranks.", "short", {"loss": reading("avg", "loss")}, 6),
     ]
 
 
 def peak():
-    interruptions = {
-        "share of time in garbage collection": f"{recorded('gc_pause_seconds:rate')} / {recorded('ranks:live')}",
-        "recompilations a second, per rank": f"{recorded('recompilations:rate')} / {recorded('ranks:live')}",
-    }
+    def now_or_last(series):
+        return f"({now_or_in_all(of(series), f'last_over_time({of(series)}[$__range])')})"
+
     about = "These sum to 100% of peak. The rest is kernels below peak and the host. A profile splits it."
     findings = (
         "The share of time that each known cause loses on its worst rank. During a slowdown or a hang, the lines of "
         "code that have gained time too. `mfu-exporter explain` gives the evidence and the advice."
     )
     lines = f"topk(3, max by (rank, location) ({of('training_hotspot_ratio')}))"
-    causes = f"max by (cause, rank) ({recorded('finding:ratio')})"
+    causes = f"topk by (cause) (1, max by (cause, rank) ({now_or_last('run:training_finding:ratio')}))"
+    of_peak = (*FLOP_PARTS, *LOSS_OF_PEAK_PHASES, *WAIT_PARTS, *DEVICE_TIME_KINDS, "rest")
+    parts = {part: recorded("peak_split:ratio", f'part="{part}"') for part in of_peak}
+    phases = {phase: share(f'phase="{phase}"', 'of="seconds"') for phase in PHASES}
+    made = ("model", "device", "dtype", "convention", "flops_source", "peak_source", "peak_dtype", "reason")
+    at_the_end = f"""last_over_time({of("training_info", 'rank="0", flops_source!=""')}[$__range])"""
+    ways = now_or_in_all(f"({of('training_info')} or {of('training_mfu_unavailable')})", f"0 * {at_the_end}")
+    method = {"Ranks now": ("short", f"sum by ({', '.join(made)}) ({ways})")}
     return [
-        listing("Findings", findings, {"Time lost": ("percentunit", f"{causes} or {lines}")}, span=24, height=6),
-        graph("Where the peak went", about, "percentunit", {"{{part}}": recorded("peak_split:ratio")}, 12, True),
-        graph(
-            "Where the time went", "Wall time by phase.", "percentunit", {"{{phase}}": recorded("phase:ratio")}, 6, True
+        stack("Where the peak went", about, "percentunit", parts, PARTS, 10).max(1),
+        stack("Where the time went", "Wall time by phase.", "percentunit", phases, PARTS, 7).max(1),
+        listing(
+            "Findings",
+            findings,
+            {"Time lost": ("percentunit", f"{causes} or {lines}")},
+            7,
+            first=("cause", "location", "rank"),
         ),
-        graph("Interruptions", "Python's garbage collector and torch.compile.", "short", interruptions, 6),
+        listing(
+            "How the number was made",
+            "The convention and the sources of FLOPs and peak. While MFU is absent, a row gives the reason. "
+            "Of a run that has ended, it shows rank 0.",
+            method,
+            24,
+            4,
+            made,
+        ),
     ]
+
+
+def by_process(query):
+    return {"training process": query('process="main"'), "loader workers": query('process="workers"')}
 
 
 def ranks():
     lag = "How much more of their time the other ranks wait than this one. The straggler is highest."
     data = "Share of training time spent waiting for a batch."
+    slowest = {"slowest rank": f"max({of('rank:training_lag:highest')})"}
+    collecting = {"share of time": mean_rate("gc_pause_seconds")}
+    compiling = {"a minute, on each rank": f"60 * {mean_rate('recompilations')}"}
     return [
-        spread("Lag", lag, "percentunit", "lag"),
+        graph("Lag behind the others", lag, "percentunit", slowest, 7, colours={"slowest rank": EXTREMES["highest"]}),
         worst("Slowest ranks", lag, "Lag", "rank:training_lag:ratio"),
-        spread("Data wait", data, "percentunit", "data_wait"),
+        spread("Data wait", data, "percentunit", "data_wait_ratio", 7),
         worst("Hungriest ranks", data, "Data wait", "rank:training_data_wait:ratio"),
         spread(
             "MFU by rank", "It differs where ranks get unequal work, not where one is slow.", "percentunit", "mfu_ratio"
         ),
         graph(
-            "CPU",
-            "Mean cores used by a rank and by its loader workers.",
-            "short",
-            {"{{process}}": recorded("process_cpu_seconds:mean_rate")},
+            "CPU cores", "Used by a rank, as a mean.", "short", by_process(partial(mean_rate, "process_cpu_seconds"))
         ),
         graph(
             "Host memory",
-            "Resident memory of the largest rank, and of its workers.",
+            "Resident, of the largest rank.",
             "bytes",
-            {"{{process}}": recorded("process_memory_bytes:max")},
+            by_process(partial(reading, "max", "process_memory_bytes")),
         ),
+        graph("Garbage collection", "Python's own.", "percentunit", collecting, 12).height(6),
+        graph("Recompilations", "By torch.compile.", "short", compiling, 12).height(6),
     ]
 
 
 def hardware():
     memory = {
-        "in use, by all processes": recorded("gpu_memory_used_bytes:spread"),
-        "peak of the job's tensors": recorded("allocator_peak_bytes:spread"),
+        "in use, by all processes": reading("max", "gpu_memory_used_bytes"),
+        "peak of the job's tensors": reading("max", "allocator_peak_bytes"),
     }
+    throttled = {
+        "{{reason}}": f"""count by (reason) ({of("rank:training_gpu_throttled:ratio", 'reason!="power_cap"')})""",
+        "power_cap": reading("sum", "gpu_throttled", 'reason="power_cap"'),
+    }
+    reasons = {"power_cap": PARTS["other"], "thermal": "red", "hardware": "purple", "power_brake": "orange"}
     hottest = f"topk(10, max by (rank, node, gpu_uuid) ({of('training_gpu_temperature_celsius')}))"
+    temperature = {"highest": reading("max", "gpu_temperature_celsius")}
+    tensor = {"mean": reading("avg", "gpu_tensor_active_ratio")}
+    about_throttling = "The power cap is normal under load; the others are not."
     return [
-        graph(
-            "Throttled GPUs",
-            "The power cap is normal under load; the others are not.",
-            "short",
-            {"{{reason}}": recorded("gpu_throttled:count")},
-        ),
+        graph("Throttled GPUs", about_throttling, "short", throttled, colours=reasons).decimals(0),
         spread("SM clock", "A throttled GPU shows as the lowest.", "hertz", "gpu_clock_hertz"),
-        spread("Temperature", "Of the die.", "celsius", "gpu_temperature_celsius"),
+        graph("Temperature", "Of the hottest die.", "celsius", temperature, colours={"highest": EXTREMES["highest"]}),
         spread("Power", "An idle or waiting GPU draws less.", "watt", "gpu_power_watts"),
-        spread(
-            "Tensor pipe activity",
-            "The hardware's own view of HFU, on Hopper and later.",
-            "percentunit",
-            "gpu_tensor_active_ratio",
-        ),
+        graph("Tensor pipe activity", "The hardware's own view of HFU, on Hopper and later.", "percentunit", tensor),
         graph("GPU memory", "On the fullest GPU. A low peak leaves room for a larger batch.", "bytes", memory),
         listing(
-            "Hottest GPUs", "gpu_uuid is the UUID label of dcgm-exporter.", {"Temperature": ("celsius", hottest)}, 24
+            "Hottest GPUs now",
+            "gpu_uuid is the UUID label of dcgm-exporter.",
+            {"Temperature": ("celsius", hottest)},
+            24,
+            6,
+            ("rank", "node", "gpu_uuid"),
         ),
     ]
 
 
+def comparison():
+    def both(title, unit, query):
+        """`query` makes an expression from a function that selects a series of either run."""
+        own = query(lambda name, more="": of(name, more))
+        other = query(lambda name, more="": f'{name}{{{more}{", " * bool(more)}run="$other"}} offset $shift')
+        other += f" unless on ({KEY}) last_over_time({of('run:training_start:timestamp')}[30d] @ end())"
+        series = {"this run": own, "{{run}} {{cluster}} {{namespace}} {{slurm_job}}": other}
+        about = 'The run chosen under "Compare with" is dashed, and moved in time so that both begin together.'
+        panel = graph(title, about, unit, series, colours={"this run": PARTS["useful"]})
+        return panel.override_by_query("B", [DASHED, panels.fixed("orange")])
+
+    return [
+        both("MFU of both", "percentunit", lambda series: series("run:training_mfu:ratio")),
+        both("Step time of both", "s", lambda series: series("run:training_step:seconds")),
+        both("Loss of both", "short", lambda series: f"avg by ({KEY}) ({series('training_loss')})"),
+    ]
+
+
+def comparison_variables():
+    starts = "last_over_time(run:training_start:timestamp{}[30d])"
+    other = query_variable("other", "Compare with", f"query_result(group by (run) ({starts.format('')}))")
+    own, others = (starts.format(f"{{{matchers}}}") for matchers in (MATCHERS, 'run="$other"'))
+    # Prometheus 2 takes no offset of zero.
+    seconds = f"round(max({own}) - max({others} unless on ({KEY}) {own})) != 0 or vector(1)"
+    with_unit = f'label_replace(count_values("shift", {seconds}), "unit", "s", "", "")'
+    as_duration = f'label_join({with_unit}, "shift", "", "shift", "unit")'
+    shift = query_variable("shift", "Shift", f"query_result({as_duration})").regex('/shift="([^"]+)"/')
+    return other.regex('/run="(.*)"/'), shift.current(VariableOption(text="1s", value="1s")).hide(
+        VariableHide.HIDE_VARIABLE
+    )
+
+
 def build():
-    run = board("Training run", "mfu-run", __doc__, f", {MATCHERS}")
-    run.with_variable(label_variable("namespace", "run:training_state:ranks"))
-    run.with_variable(label_variable("run", 'run:training_state:ranks{namespace="$namespace"}'))
+    run = panels.board("Training run", "mfu-run", __doc__, f", {MATCHERS}")
+    for at, label in enumerate(VARIABLES):
+        run.with_variable(label_variable(label, ", ".join(f'{each}="${each}"' for each in VARIABLES[:at])))
+    for variable in comparison_variables():
+        run.with_variable(variable)
     run.link(DashboardLink("Fleet").type(DashboardLinkType.LINK).url(TO_FLEET).keep_time(True))
     rows = {
         "Is it healthy?": health,
         "Where did the peak go?": peak,
         "Which rank?": ranks,
         "Is it the hardware?": hardware,
+        "How does it compare with another run?": comparison,
     }
-    for title, panels in rows.items():
+    for title, make in rows.items():
         run.with_row(Row(title))
-        for panel in panels():
+        for panel in make():
             run.with_panel(panel)
     return run.build()

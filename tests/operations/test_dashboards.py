@@ -56,5 +56,5 @@ def test_rules_and_dashboards_read_only_series_that_exist():
     groups = yaml.safe_load((ROOT / "contrib/prometheus/rules.yaml").read_text())["groups"]
     rules = [rule for group in groups for rule in group["rules"]]
     known = {metric.name for metric in METRICS} | {rule.get("record") for rule in rules}
-    text = " ".join([*(rule["expr"] for rule in rules), *(query for _, query, _ in queries("x", 60))])
+    text = " ".join([*(rule["expr"] for rule in rules), *(query for _, query, _ in queries(60))])
     assert set(re.findall(r"[\w:]*training_[\w:]+", text)) - known == {"training_step_duration_seconds_sum"}

@@ -10,7 +10,14 @@ BOARDS = [json.loads(path.read_text()) for path in sorted((ROOT / "contrib/grafa
 PANELS = [panel for board in BOARDS for panel in board["panels"] if panel["type"] != "row"]
 
 
-def queries(run, range_seconds):
+def filled(expression, range_seconds, **chosen):
+    """A variable that is not chosen is empty, or All where it can be."""
+    values = dict.fromkeys(("run", "namespace", "cluster", "slurm_job", "other"), "") | {"shift": "1s"} | chosen
+    expression = re.sub(r'=~"\$\w+"', '=~".*"', expression).replace("$__range", f"{range_seconds}s")
+    return re.sub(r"\$([a-z]\w*)", lambda found: values[found[1]], expression)
+
+
+def queries(range_seconds, **chosen):
     """(title, expression, whether it is instant)"""
     found = [
         (panel["title"], target["expr"], bool(target.get("instant"))) for panel in PANELS for target in panel["targets"]
@@ -18,13 +25,9 @@ def queries(run, range_seconds):
     for board in BOARDS:
         found += [("annotation", each["expr"], False) for each in board["annotations"]["list"]]
         for variable in board["templating"]["list"]:
-            if series := re.fullmatch(r"label_values\((.+), \w+\)", variable["query"]):
-                found.append(("variable", series[1], True))
-    values = {'=~"$namespace"': '=~".*"', "$namespace": "", "$run": run, "$__range": f"{range_seconds}s"}
-    for title, expression, instant in found:
-        for name, value in values.items():
-            expression = expression.replace(name, value)
-        yield title, expression, instant
+            if series := re.fullmatch(r"label_values\((.+), \w+\)|query_result\((.+)\)", variable["query"]):
+                found.append((f"${variable['name']}", series[1] or series[2], True))
+    return [(title, filled(expression, range_seconds, **chosen), instant) for title, expression, instant in found]
 
 
 def ask(server, expression, instant, range_seconds, step_seconds):
