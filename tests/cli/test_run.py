@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+from tests.support.payload import TRAINS
 from tests.support.processes import Scrape, background, cli, eventually, free_port, torchrun
 from tests.support.shared import ROOT
 
@@ -20,14 +21,6 @@ SCRIPT = """
         print(getattr(sys, "customised", None), sys.argv[1:], flush=True)
         time.sleep(600 * ("--wait" in sys.argv))
         sys.exit(5)
-"""
-TRAINS = """
-import torch
-model = torch.nn.Linear(4, 4)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for _ in range(3):
-    model(torch.ones(2, 4)).sum().backward()
-    optimizer.step()
 """
 
 

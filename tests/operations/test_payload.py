@@ -5,18 +5,11 @@ import sys
 
 import pytest
 
+from tests.support.payload import TRAINS
 from tests.support.processes import free_port, run
 from tests.support.shared import ROOT
 
 LIBRARIES = ("psutil", "wrapt", "pynvml", "platformdirs", "prometheus_client")
-TRAINS = """
-import torch
-model = torch.nn.Linear(8, 8)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for _ in range(5):
-    model(torch.ones(4, 8)).sum().backward()
-    optimizer.step()
-"""
 
 
 @pytest.fixture
@@ -43,9 +36,9 @@ def test_with_only_torch_and_numpy_it_counts_keeps_a_record_and_lends_the_job_no
         f"import importlib.util; print([each for each in {(*LIBRARIES, 'exporter')} if importlib.util.find_spec(each)])"
     )
     done = injected(bare_python, TRAINS + looks, MFU_EXPORTER_PEAK_FLOPS=1e9, MFU_EXPORTER_RECORD=tmp_path / "record")
-    assert done.stdout == "[]\n" and "error" not in done.stderr and "5 steps" in done.stderr
+    assert done.stdout == "[]\n" and "error" not in done.stderr and "3 steps" in done.stderr
     summary = json.loads(run(sys.executable, "-m", "exporter", "summary", tmp_path / "record", "--json").stdout)
-    assert summary["model_flops"] == 5 * 2 * (2 * 4 * 8 * 8)  # the input needs no gradient
+    assert summary["model_flops"] == 3 * 2 * (2 * 2 * 4 * 4)  # the input needs no gradient
 
 
 def test_the_jobs_own_libraries_of_those_names_are_neither_shadowed_nor_used(injected, bare_python, tmp_path):
@@ -55,14 +48,14 @@ def test_the_jobs_own_libraries_of_those_names_are_neither_shadowed_nor_used(inj
     (own / "sitecustomize.py").write_text("print('customised')")
     looks = f"print({{__import__(each).WHOSE for each in {(*LIBRARIES, 'exporter')}}})"
     done = injected(bare_python, TRAINS + looks, PYTHONPATH=own)
-    assert done.stdout == "customised\n{'own'}\n" and "error" not in done.stderr and "5 steps" in done.stderr
+    assert done.stdout == "customised\n{'own'}\n" and "error" not in done.stderr and "3 steps" in done.stderr
 
 
 def test_a_job_that_has_installed_the_agent_keeps_its_own(injected):
     done = injected(
         sys.executable, TRAINS + "import exporter; print(exporter.__file__, exporter.start().snapshot().steps)"
     )
-    assert done.stdout == f"{ROOT}/exporter/__init__.py 5\n" and done.stderr.count("serving") == 1
+    assert done.stdout == f"{ROOT}/exporter/__init__.py 3\n" and done.stderr.count("serving") == 1
 
 
 def test_it_is_inert_in_a_process_that_does_not_train(injected, bare_python):

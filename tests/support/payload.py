@@ -1,4 +1,4 @@
-"""The payload, a Python that has only torch and numpy, and a training script that never mentions the product."""
+"""The payload, a Python that has only torch and numpy, and training scripts that never mention the product."""
 
 import importlib.metadata
 import sys
@@ -11,6 +11,14 @@ from packaging.requirements import Requirement
 from tests.support.processes import run
 from tests.support.shared import ROOT
 
+TRAINS = """
+import torch
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    model(torch.ones(2, 4)).sum().backward()
+    optimizer.step()
+"""
 SCRIPT = """
 import os, pathlib, sys, time
 import torch
