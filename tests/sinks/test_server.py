@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ import exporter
 from exporter.core.snapshot import Snapshot
 from exporter.runtime import local_socket
 from exporter.runtime.identity import identify
+from exporter.sinks.prometheus import server
 from exporter.sinks.prometheus.linger import without_doubtful_failure
 from tests.support.processes import Scrape, background, eventually, free_port, python
 
@@ -148,6 +150,20 @@ def test_a_port_in_use_costs_one_warning_and_is_taken_when_it_comes_free(said):
         assert agent.port != wanted and Scrape(agent.port).states() == {0: "starting"}
         assert len(said()) == 1 and str(agent.port) in said()[0] and "MFU_EXPORTER_PORT" in said()[0]
     assert eventually(lambda: Scrape(wanted).states()) and agent.port == wanted
+
+
+def test_a_serving_thread_that_is_slow_to_stop_still_frees_its_port(monkeypatch):
+    port, busy, go_on = exporter.start().port, threading.Event(), threading.Event()
+    monkeypatch.setattr(server, "JOIN_SECONDS", 0.01)
+    monkeypatch.setattr(server.Endpoint, "drop_slow_clients", lambda _: (busy.set(), go_on.wait()))
+    assert busy.wait(30)
+    gc.disable()
+    try:
+        exporter.stop()
+        go_on.set()
+        eventually(lambda: socket.create_server(("127.0.0.1", port)).close() is None, 10)
+    finally:
+        gc.enable()
 
 
 def test_a_rank_that_is_assigned_after_start_joins_its_job(host, monkeypatch):

@@ -99,11 +99,16 @@ class NodeMetricsServer(Sink):
 
     def abandon(self) -> None:
         # A forked child must not unregister, since it shares the parent's selector.
-        # The port first, so that it is free when a follower notices that its leader has gone.
-        for each in (*self._endpoint.sockets, self._listener, *self._followers, self._leader, self._woken, self._waker):
+        self._leave()
+        self._woken.close()
+        self._waker.close()
+        self._selector.close()
+
+    def _leave(self) -> None:
+        """Closes the port first, so that it is free when a follower notices that its leader has gone."""
+        for each in (*self._endpoint.sockets, self._listener, *self._followers, self._leader):
             if each is not None:
                 each.close()
-        self._selector.close()
 
     def _run(self) -> None:
         next_tick = time.monotonic() + TICK_SECONDS
@@ -127,6 +132,7 @@ class NodeMetricsServer(Sink):
         with self._errors.guard("serving"):
             self._tick()
             self._tell_followers()
+        self._leave()  # `stop` may have given up waiting, and a successor needs the port
 
     def _tick(self) -> None:
         self._endpoint.drop_slow_clients()
