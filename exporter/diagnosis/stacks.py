@@ -1,21 +1,18 @@
 """Where the training thread is, read from another thread. Only names and line numbers are kept, never a frame."""
 
-import gc
 import linecache
 import os
 import re
-import sys
 import sysconfig
 import threading
 import traceback
 from collections.abc import Iterator
 from enum import Enum, auto
-from itertools import chain, compress
-from operator import methodcaller
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..core.evidence import AWAITING_DEVICE, AWAITING_RANKS, COMPILING, RUNNING
+from ..runtime.frames import of_other_threads
 
 MAX_NAME_LENGTH = 80
 MAX_LOGGED_FRAMES = 40
@@ -83,22 +80,9 @@ def _asks_device(frame: FrameType) -> bool:
     return is_possible and bool(_SYNC_CALL.search(linecache.getline(code.co_filename, frame.f_lineno or 0)))
 
 
-def _current_frames() -> dict[int, FrameType]:
-    """Python before 3.11.9 can deadlock if a collection starts inside this call.
-
-    So the collector is switched off and back within one call from C, during which no other thread can run.
-    """
-    results: list[Any] = []
-    calls = chain((gc.isenabled, gc.disable, sys._current_frames), compress((gc.enable,), results))
-    results.extend(map(methodcaller("__call__"), calls))
-    frames: dict[int, FrameType] = results.pop(2)
-    del frames[threading.get_ident()]  # or this frame would hold itself, and with it all the others
-    return frames
-
-
 def _stack_of(thread: int, in_backward: bool) -> Iterator[FrameType]:
     """From the inside out. On a device, backward's hooks run on threads that Python did not start."""
-    frames = _current_frames()
+    frames = of_other_threads()
     tops = [frames.get(thread)]
     if in_backward:
         started = {each.ident for each in threading.enumerate() if not isinstance(each, threading._DummyThread)}
