@@ -9,7 +9,6 @@ import os
 import secrets
 import select
 import socket
-import sys
 import threading
 import traceback
 from collections.abc import Sequence
@@ -23,6 +22,7 @@ from .core.snapshot import WITHDRAWN, Snapshot
 from .runtime import local_socket
 from .runtime.errors import ErrorReporter
 from .runtime.exit import ExitWatcher
+from .runtime.frames import of_other_threads
 from .runtime.identity import Identity, identify
 from .settings import Settings, read_settings
 from .sinks.interface import Source
@@ -44,8 +44,8 @@ class _Unspoken(ErrorReporter):
         pass
 
 
-def _code_in_any_thread() -> list[CodeType]:
-    return [each.f_code for frame in sys._current_frames().values() for each, _ in traceback.walk_stack(frame)]
+def _code_in_other_threads() -> list[CodeType]:
+    return [each.f_code for frame in of_other_threads().values() for each, _ in traceback.walk_stack(frame)]
 
 
 def _slurm_gave_no_gpu() -> bool:
@@ -83,7 +83,7 @@ class _Standby:
                         if local_socket.is_own(descendant):
                             local_socket.send(self.withdraw(), descendant)
                 elif not ran_a_model:
-                    running = _code_in_any_thread()
+                    running = _code_in_other_threads()
                     ran_a_model = any(code.co_name == "_call_impl" for code in running)
                     waits = any("/torch/distributed/" in code.co_filename for code in running)
                     is_idle = ran_a_model or not (waits or monotonic() - began < STARTING_SECONDS)

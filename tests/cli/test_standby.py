@@ -138,3 +138,41 @@ def test_after_a_while_only_a_rank_that_waits_for_others_is_starting(launch, tmp
         eventually(lambda: Scrape(port).states() == {0: "idle"})
         (tmp_path / "go").touch()
         eventually(lambda: Scrape(port).states() == {0: "starting"})
+
+
+def test_looking_at_a_rank_cannot_deadlock_with_its_garbage_collector(tmp_path):
+    (tmp_path / "script.py").write_text(
+        textwrap.dedent("""
+            import gc, sys, threading, time, torch
+            sys.modules["_mfu_exporter.standby"].LOOK_SECONDS = 0
+
+            def litter(threshold):
+                gc.set_threshold(threshold)
+                cycle = [threading.local()]
+                cycle.append(cycle)
+                del cycle
+                time.sleep(1e-4)
+
+            for turn in range(10_000):
+                litter(1 + turn % 20)
+            print("done")
+        """)
+    )
+    assert cli("run", tmp_path / "script.py", RANK=0, WORLD_SIZE=2, timeout=30).stdout == "done\n"
+
+
+def test_what_a_signal_handler_raises_while_a_rank_begins_to_stand_by_reaches_the_program(tmp_path):
+    (tmp_path / "script.py").write_text(
+        textwrap.dedent("""
+            import signal, sys
+
+            def preempted(number, frame):
+                raise RuntimeError("pre-empted")
+
+            signal.signal(signal.SIGUSR1, preempted)
+            is_the_agents = lambda event, arguments: event == "socket.bind" and "mfu-exporter" in str(arguments[1])
+            sys.addaudithook(lambda *call: is_the_agents(*call) and signal.raise_signal(signal.SIGUSR1))
+            import torch
+        """)
+    )
+    assert "pre-empted" in cli("run", tmp_path / "script.py", RANK=0, WORLD_SIZE=2, check=False).stderr

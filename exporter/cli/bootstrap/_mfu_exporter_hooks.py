@@ -12,11 +12,11 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
-TYPE_CHECKING = False  # importing `typing` would double what this adds to the start of every Python
+TYPE_CHECKING = False  # so that the start of every Python is spared the import of `typing`
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
     from typing import Any
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -34,6 +34,19 @@ def _is_the_agent(spec: Any) -> bool:
 def _agent_module(name: str) -> Any:
     imported = _is_the_agent(getattr(sys.modules.get("exporter"), "__spec__", None))
     return importlib.import_module(f"{'exporter' if imported else PRIVATE_NAME}.{name}")
+
+
+@contextmanager
+def _harmlessly() -> Iterator[None]:
+    """Drops the agent's errors. What the program's own signal handler raises meanwhile goes on."""
+    try:
+        yield
+    except Exception as error:
+        try:
+            signals = _agent_module("runtime.signals")
+        except Exception:  # this Python cannot load the agent at all
+            return
+        signals.raise_if_from_signal_handler(error)
 
 
 class _PrivateName:
@@ -118,7 +131,7 @@ def _watch_launches(module: Any) -> None:
     @functools.wraps(original)
     def launch_agent(config: Any, *args: Any, **kwargs: Any) -> Any:
         # A launcher whose Python lacks the package does without. If its ranks lack it too, they say so.
-        with suppress(Exception):
+        with _harmlessly():
             _agent_module("sinks.prometheus.torchrun").watch()
             node = int(config.rdzv_configs.get("rank", 0))
             _agent_module("standby").begin_in_launcher(node, config.min_nodes, config.nproc_per_node)
@@ -133,7 +146,7 @@ def _advise_ray_drivers(module: Any) -> None:
     @functools.wraps(original)
     def init(*args: Any, **kwargs: Any) -> Any:
         context = original(*args, **kwargs)
-        with suppress(Exception):
+        with _harmlessly():
             adapter = _agent_module("adapters.ray")
             if adapter.joined_a_cluster() and (advice := adapter.advice()):
                 os.write(2, f"mfu-exporter: {advice}\n".encode())
@@ -163,7 +176,7 @@ class _AfterImport:
             def exec_module(module: Any) -> None:
                 execute(module)
                 if module.__name__ == name and (then := self._then.pop(name, None)):
-                    with suppress(Exception):  # such as a Python that lacks what the agent needs
+                    with _harmlessly():  # such as a Python that lacks what the agent needs
                         then(module)
 
             spec.loader.exec_module = exec_module
