@@ -1,5 +1,6 @@
 """Child processes and servers on loopback, each ended by the test that started it."""
 
+import itertools
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import urllib.parse
@@ -23,9 +25,20 @@ from tests.support.shared import ROOT
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def _ports():
+    """Below those that the kernel hands out, and apart from other workers', so none is taken before it is used."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    own = range(10_000 + worker % 16 * 1200, 10_000 + (worker % 16 + 1) * 1200)
+    return itertools.islice(itertools.cycle(own), os.getpid() * 101 % len(own), None)
+
+
+_PORTS = _ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def program(name):
@@ -73,13 +86,16 @@ def torchrun(ranks):
 
 @contextmanager
 def background(*command, log=None, **variables):
-    """Yields the process. It and its descendants are gone afterwards."""
-    with open(log or os.devnull, "w") as output:
+    """Yields the process. It and its descendants are gone afterwards. A failure shows the end of what it printed."""
+    with open(log, "w") if log else tempfile.NamedTemporaryFile("w") as output:
         process = subprocess.Popen(list(map(str, command)), env=environment(**variables), stdout=output, stderr=output)
-    try:
-        yield process
-    finally:
-        kill_tree(process)
+        try:
+            yield process
+        except AssertionError:
+            print(f"{command}: exit code {process.poll()}", Path(output.name).read_text(errors="replace")[-3000:])
+            raise
+        finally:
+            kill_tree(process)
 
 
 def kill_tree(process, how=signal.SIGKILL):
