@@ -1,5 +1,6 @@
 """Jobs that never mention the product, under a real sbatch with the shipped task prolog."""
 
+import json
 import shutil
 
 import pytest
@@ -67,12 +68,15 @@ def test_arrays_steps_and_jobs_that_share_a_node_are_each_found_and_leave_no_ent
     labels = 'cluster="lab", node="localhost", owner="root", team="nlp"'
     assert seen(f"training_state{{{labels}}}") == finishing[:2]
 
+    victims = {each["metric"]["instance"] for each in server.query('training_state{run=~"sweep_.*"}')}
     slurm("scancel", array)
     eventually(lambda: seen("training_state") == finishing)
     script.with_suffix(".py.stop").touch()
     eventually(slurm.is_empty)
     assert seen('max_over_time(training_state{state=~"finished|failed"}[5m])') == finishing
-    assert not server.query("max_over_time(training_failure[5m])") and len(list(targets.iterdir())) == 2
+    assert not server.query("max_over_time(training_failure[5m])")
+    # A rank that succeeds its leader at the very end has already swept the killed jobs' entries.
+    assert {json.loads(entry.read_text())[0]["targets"][0] for entry in targets.iterdir()} <= victims
 
     script.with_suffix(".py.stop").unlink()
     slurm.submit(train, "--job-name=next", PYTHONPATH="")
