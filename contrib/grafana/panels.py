@@ -95,7 +95,7 @@ def graph(title, description, unit, series, span=8, stacked=False, colours=None)
     )
     panel.legend(common.VizLegendOptions().show_legend(True).display_mode(options.LegendDisplayMode.LIST))
     panel.tooltip(common.VizTooltipOptions().mode(options.TooltipDisplayMode.MULTI).sort(options.SortOrder.DESCENDING))
-    panel.interval("30s")  # as often as the rules run, which halves the cost of a query over many ranks
+    panel.interval("30s")  # as often as the rules run, since a finer step only repeats their values
     if unit in LEAST_TOPS:
         panel.axis_soft_max(LEAST_TOPS[unit])
     for legend, colour in (colours or {}).items():
