@@ -2,13 +2,18 @@
 
 import json
 import os
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-MAX_CONFIG_BYTES = 16 * 2**20
+from ..runtime.files import read_input
+
+MAX_CONFIG_MEBIBYTES = 16
 MAX_LAYERS = 10_000
+MAX_SIZE = 10**12
 
 # Other spellings of a field: GPT-2's, CPM's, and those of the expert families.
 ALIASES = {
@@ -32,7 +37,7 @@ def load_config(source: object) -> dict[str, Any]:
     if isinstance(source, Mapping):
         return dict(source)
     if isinstance(source, str | os.PathLike):
-        return _read(_locate(os.fspath(source)))
+        return read_config(locate(os.fspath(source)))
     if hasattr(source, "to_dict") and not isinstance(source, type):
         return dict(source.to_dict())
     if hasattr(source, "model_type"):
@@ -40,31 +45,33 @@ def load_config(source: object) -> dict[str, Any]:
     raise TypeError(f"config must be a transformers config, a dict, a path or a hub id, not {type(source).__name__}")
 
 
-def _locate(name: str) -> Path:
+def locate(name: str, file_names: Sequence[str] = ("config.json",)) -> Path:
+    """The file itself, or the first of `file_names` that the folder or the hub's repository has."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return path / "config.json"
+        return next((path / each for each in file_names if (path / each).exists()), path / file_names[0])
     if path.exists() or path.suffix == ".json" or name.startswith((".", "/", "~")) or name.count("/") > 1:
         return path
     try:
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
     except ImportError:
         raise ValueError(f"config {name!r} is not a file; to read it as a hub id, install huggingface_hub") from None
     try:
-        return Path(hf_hub_download(name, "config.json"))
+        for each in file_names[:-1]:
+            with suppress(EntryNotFoundError):
+                return Path(hf_hub_download(name, each))
+        return Path(hf_hub_download(name, file_names[-1]))
     except Exception as error:
         raise ValueError(
             f"config {name!r} is not a file, and the hub did not give it ({type(error).__name__})"
         ) from error
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
+    contents = read_input(path, MAX_CONFIG_MEBIBYTES)
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise ValueError(f"it is over {MAX_CONFIG_BYTES // 2**20} MiB")
-        values = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ValueError(f"cannot read config {path}: {error.strerror}") from error
+        values = json.loads(contents)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"config {path} is not a JSON config: {error}") from error
     if not isinstance(values, dict):
@@ -74,11 +81,13 @@ def _read(path: Path) -> dict[str, Any]:
 
 def whole_number(name: str, value: object, minimum: int = 1) -> int:
     """`value` as an int, whether it was written 4096, 4096.0 or "4096"."""
-    number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+    number = float(value) if isinstance(value, str) and value.strip().isdecimal() else value
     if isinstance(number, float) and number.is_integer():
         number = int(number)
     if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < minimum:
-        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {reprlib.repr(value)}")
+    if int(number) > MAX_SIZE:
+        raise ValueError(f"{name} is {reprlib.repr(value)}; the limit is {MAX_SIZE:,}")
     return int(number)
 
 

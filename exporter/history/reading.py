@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ..core.run_record import FILE_PATTERN, VERSION, AnyRow, Interval, Row, Setup
+from ..runtime.files import open_input
 from .folders import files_in, named_runs
 from .rank_history import RankHistory
 
@@ -75,7 +76,7 @@ def _decoded(line: bytes) -> Row | None:
 
 def _read_file(path: Path, sampled: int) -> tuple[RankHistory | None, str]:
     try:
-        with path.open("rb") as file:
+        with open_input(path) as file:
             lines = iter(partial(file.readline, MAX_LINE_BYTES), b"")
             first = next(filter(bytes.strip, lines), b"").removeprefix(codecs.BOM_UTF8)
             with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):

@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from ...runtime.files import open_input
+
 MAX_BYTES = 2**30  # unpacked
 _GZIP_MAGIC = b"\x1f\x8b"
 _ABSENT = msgspec.Raw(b"[]")
@@ -86,7 +88,7 @@ class Trace:
 
 
 def _contents(path: Path) -> bytes:
-    with path.open("rb") as file:
+    with open_input(path) as file:
         is_packed = file.peek(2).startswith(_GZIP_MAGIC)
         if path.stat().st_size <= MAX_BYTES:
             contents = (gzip.GzipFile(fileobj=file) if is_packed else file).read(MAX_BYTES + 1)
