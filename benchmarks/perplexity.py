@@ -35,7 +35,7 @@ def plain(model, rows):
 
 
 def ours(model, rows):
-    samples = [Encoded(row, [False] + [True] * (len(row) - 1)) for row in rows]
+    samples = [Encoded("", row, [False] + [True] * (len(row) - 1)) for row in rows]
     scores = scoring.score(model, samples, BATCH_SIZE, lambda done: None)
     return [math.exp(loss / count) for loss, count in zip(scores.losses, scores.counts, strict=True)]
 

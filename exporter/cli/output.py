@@ -1,6 +1,7 @@
 """What the commands print. Users' text is shown as text, never as markup or terminal codes."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
@@ -23,6 +24,10 @@ def console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
     return Console(markup=False, emoji=False, highlight=False, stderr=stderr)
+
+
+def note(message: str) -> None:
+    print(f"note: {clean(message)}", file=sys.stderr)
 
 
 def print_json(result: object) -> None:

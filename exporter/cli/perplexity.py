@@ -1,36 +1,29 @@
 """`mfu-exporter perplexity`."""
 
 import json
-import math
 import os
-import sys
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from statistics import fmean
+from typing import Annotated, Any
 
 import typer
 
-from ..core.words import clean, percent
-from ..tools.perplexity.encoding import Encoder
-from ..tools.perplexity.samples import named_dataset, read_samples
-from .output import Json, TrustRemoteCode, console, one_of, print_json, progress, table
+from ..core.words import percent
+from ..tools.perplexity import llamafactory
+from ..tools.perplexity.datasets import Dataset, named_dataset
+from ..tools.perplexity.job import Job, perplexity_of, some_of
+from .output import Json, TrustRemoteCode, console, note, one_of, print_json, progress, table
 
-_MAX_EXPONENT = 700.0
+_LARGEST = 10**9
 
 
 class Stage(str, Enum):
-    """What is scored: the answers of conversations, or plain text."""
+    """What is scored: the responses of conversations, plain text, or the chosen responses of preference pairs."""
 
     sft = "sft"
     pt = "pt"
-
-
-def _perplexity(loss: float, count: int) -> float | None:
-    return math.exp(loss / count) if count and loss / count < _MAX_EXPONENT else None
-
-
-def _note(message: str) -> None:
-    print(f"note: {clean(message)}", file=sys.stderr)
+    rm = "rm"
 
 
 def _replace_whole(output: Path, text: str) -> None:
@@ -42,24 +35,92 @@ def _replace_whole(output: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
+def _check_output(output: Path, datasets: list[Dataset]) -> None:
+    if any(output == path.resolve() for dataset in datasets for path in dataset.files):
+        raise ValueError(f"--output {output} is the data file")
+    if (output.exists() and not output.is_file()) or not os.access(output.parent, os.W_OK):
+        raise ValueError(f"--output {output} must be a file in a folder that exists and can be written")
+
+
+def _score(
+    job: Job, datasets: list[Dataset], name: str, trusted: bool, batch_size: int, output: Path
+) -> dict[str, Any]:
+    samples = job.read(datasets)
+    with progress("Loading the model"):
+        from ..devices.hardware import describe_device
+        from ..runtime.errors import ErrorReporter
+        from ..tools.perplexity import scoring
+
+        tokenizer, model = scoring.load(name, trusted)
+    with progress("Tokenizing", len(samples)) as advance:
+        encoded = job.encode(samples, tokenizer, getattr(model.config, "max_position_embeddings", None), advance)
+    for message in job.notes:
+        note(message)
+    with progress("Scoring", len(encoded)) as advance:
+        scores = scoring.score(model, encoded, batch_size, advance)
+
+    values = list(map(perplexity_of, scores.losses, scores.counts))
+    _replace_whole(output, json.dumps(values, indent=1) + "\n")
+    if unscored := [each.place for each, value in zip(encoded, values, strict=True) if value is None]:
+        note(f"{len(unscored)} sample(s) are null, with nothing to score or no finite loss: {some_of(unscored)}")
+    kept = [(loss, count) for loss, count, value in zip(scores.losses, scores.counts, values, strict=True) if value]
+    tokens, peak = sum(count for _, count in kept), describe_device(model.device, ErrorReporter()).peak()
+    return {
+        "perplexity": perplexity_of(sum(loss for loss, _ in kept), tokens),
+        "mean_perplexity": fmean(filter(None, values)) if kept else None,
+        "samples": len(values),
+        "null_samples": len(unscored),
+        "scored_tokens": tokens,
+        "mfu": scores.flops / scores.seconds / peak.flops_per_second if scores.flops and peak else None,
+        "forward_flops": scores.flops,
+        "flops_source": scores.flops_source,
+        "seconds": scores.seconds,
+        "output": str(output),
+    }
+
+
+def _show(found: dict[str, Any]) -> None:
+    corpus, mean = (f"{found[key]:.4f}" if found[key] else "-" for key in ("perplexity", "mean_perplexity"))
+    rows = {
+        "corpus perplexity": corpus,
+        "mean of the samples": mean,
+        "samples": found["samples"],
+        "scored tokens": found["scored_tokens"],
+        "MFU of this pass": f"{percent(found['mfu'])} ({found['flops_source']})",
+        "written to": found["output"],
+    }
+    console().print(table(rows.items()))
+
+
 def perplexity(
     model: Annotated[str | None, typer.Argument(help="A hub id or a folder.")] = None,
-    data: Annotated[str | None, typer.Argument(help="A JSON, JSON Lines or text file.")] = None,
+    data: Annotated[str | None, typer.Argument(help="A JSON, JSON Lines, CSV, Parquet or text file.")] = None,
     stage: Annotated[
-        Stage, typer.Option(help="sft scores the responses of conversations, and pt plain text.")
+        Stage, typer.Option(help="sft scores responses, pt plain text, and rm the chosen response of a pair.")
     ] = Stage.sft,
-    batch_size: Annotated[int, typer.Option("--batch-size", "--batch_size", min=1)] = 4,
+    batch_size: Annotated[int, typer.Option("--batch-size", "--batch_size", min=1, max=_LARGEST)] = 4,
     cutoff_len: Annotated[
-        int, typer.Option("--cutoff-len", "--cutoff_len", min=2, help="Tokens kept of a sample.")
-    ] = 1024,
+        int | None,
+        typer.Option(
+            "--cutoff-len", "--cutoff_len", min=2, max=_LARGEST, help="Tokens kept: 1024, or LLaMA-Factory's 2048."
+        ),
+    ] = None,
+    max_samples: Annotated[
+        int | None,
+        typer.Option("--max-samples", "--max_samples", min=1, max=_LARGEST, help="Only the first so many of a file."),
+    ] = None,
     train_on_prompt: Annotated[
         bool, typer.Option("--train-on-prompt/--no-train-on-prompt", "--train_on_prompt", help="Score prompts too.")
     ] = False,
     output: Annotated[Path, typer.Option("--output", "--save_name", help="Where the list goes.")] = Path("ppl.json"),
-    template: Annotated[str, typer.Option(help="'plain', or else the tokenizer's chat template is used.")] = "default",
+    template: Annotated[
+        str | None, typer.Option(help="In place of the tokenizer's chat template: 'plain', or LLaMA-Factory's name.")
+    ] = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
-    model_name_or_path: Annotated[str | None, typer.Option("--model_name_or_path", help="The same as MODEL.")] = None,
+    model_name_or_path: Annotated[
+        str | None, typer.Option("--model_name_or_path", help="In place of MODEL, to score as LLaMA-Factory does.")
+    ] = None,
     dataset: Annotated[str | None, typer.Option(help="In place of DATA: names in --dataset_dir, with commas.")] = None,
     dataset_dir: Annotated[Path, typer.Option("--dataset_dir", "--dataset-dir")] = Path("data"),
     flash_attn: Annotated[str | None, typer.Option("--flash_attn", "--flash-attn", help="Changes no result.")] = None,
@@ -68,67 +129,20 @@ def perplexity(
 
     Example: mfu-exporter perplexity distilbert/distilgpt2 alpaca.json --output ppl.json
     """
-    if model_name_or_path is not None and data is None:
-        model, data = None, model
-    name, given = (
-        one_of("MODEL", model, "--model_name_or_path", model_name_or_path),
-        one_of("DATA", data, "--dataset", dataset),
+    if model_name_or_path is not None:
+        template = template or llamafactory.DEFAULT_TEMPLATE
+        if data is None:
+            model, data = None, model
+        if data is None and dataset is None:
+            dataset = llamafactory.DEFAULT_DATASET
+    name = one_of("MODEL", model, "--model_name_or_path", model_name_or_path)
+    given = one_of("DATA", data, "--dataset", dataset)
+    datasets = (
+        [named_dataset(each.strip(), dataset_dir) for each in given.split(",")] if dataset else [Dataset([Path(given)])]
     )
-    files = (
-        [named_dataset(each.strip(), dataset_dir, stage.value) for each in given.split(",")]
-        if dataset
-        else [(Path(given), {})]
-    )
-    samples = [sample for path, columns in files for sample in read_samples(path, stage.value, columns)]
-    output = output.resolve()
-    if any(output == path.resolve() for path, _ in files):
-        raise ValueError(f"--output {output} is the data file")
-    if (output.exists() and not output.is_file()) or not os.access(output.parent, os.W_OK):
-        raise ValueError(f"--output {output} must be a file in a folder that exists and can be written")
-
-    with progress("Loading the model"):
-        from ..devices.hardware import describe_device
-        from ..runtime.errors import ErrorReporter
-        from ..tools.perplexity import scoring
-
-        tokenizer, loaded = scoring.load(name, trust_remote_code)
-    context = getattr(loaded.config, "max_position_embeddings", None) or cutoff_len
-    encoder = Encoder(tokenizer, template == "plain", min(cutoff_len, context), train_on_prompt)
-    if context < cutoff_len:
-        _note(f"samples are cut at {context} tokens, the model's longest input")
-    if stage is Stage.sft and template not in ("default", "plain"):
-        _note(f"--template {template}: {'the plain' if encoder.plain else 'the built-in chat'} template is used")
-    encoded = []
-    with progress("Tokenizing", len(samples)) as advance:
-        for sample in samples:
-            encoded.append(encoder.encode(sample))
-            advance(1)
-    with progress("Scoring", len(samples)) as advance:
-        scores = scoring.score(loaded, encoded, batch_size, advance)
-
-    values = list(map(_perplexity, scores.losses, scores.counts))
-    _replace_whole(output, json.dumps(values, indent=1) + "\n")
-    unscored = [sample.place for sample, value in zip(samples, values, strict=True) if value is None]
-    if unscored:
-        _note(f"{len(unscored)} sample(s) are null, with nothing to score or no finite loss: {'; '.join(unscored[:5])}")
-    kept = [(loss, count) for loss, count, value in zip(scores.losses, scores.counts, values, strict=True) if value]
-    tokens, peak = sum(count for _, count in kept), describe_device(loaded.device, ErrorReporter()).peak()
-    corpus = _perplexity(sum(loss for loss, _ in kept), tokens)
-    mfu = scores.flops / scores.seconds / peak.flops_per_second if scores.flops and peak else None
-    if as_json:
-        found = {"perplexity": corpus, "samples": len(samples), "null_samples": len(unscored), "scored_tokens": tokens}
-        cost = {
-            "mfu": mfu,
-            "forward_flops": scores.flops,
-            "flops_source": scores.flops_source,
-            "seconds": scores.seconds,
-        }
-        print_json({**found, **cost, "output": str(output)})
-    else:
-        rows = {
-            "corpus perplexity": f"{corpus:.4f}" if corpus else "-",
-            "samples": len(samples),
-            "scored tokens": tokens,
-        }
-        rows |= {"MFU of this pass": f"{percent(mfu)} ({scores.flops_source})", "written to": output}
-        console().print(table(rows.items()))
+    _check_output(output := output.resolve(), datasets)
+    job = Job(stage.value, template, cutoff_len, max_samples, train_on_prompt)
+    if dataset and template is None:
+        job.note("samples are written and cut in mfu-exporter's way; for LLaMA-Factory's, add --template default")
+    found = _score(job, datasets, name, trust_remote_code, batch_size, output)
+    (print_json if as_json else _show)(found)

@@ -2,11 +2,10 @@ import json
 import math
 from pathlib import Path
 
+import pandas
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.tiny import tiny_config
+from tests.cli.scored import Judge, lines
 
 PAIRS = [
     ("Name a colour.", "Deep sea blue."),
@@ -18,32 +17,9 @@ CHAT = "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}</>\n{% endfor %}"
 CHAT += "{% if add_generation_prompt %}<assistant>\n{% endif %}"
 
 
-class Judge:
-    """A saved model, and perplexities from its own loss. Gemma 2 caps its logits after the head."""
-
-    def __init__(self, folder, template=None):
-        self.folder, self.tokenizer = folder, AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-        config = tiny_config("gemma2", vocab_size=50_257, final_logit_softcapping=2.0, initializer_range=0.3)
-        self.model, self.tokenizer.chat_template = AutoModelForCausalLM.from_config(config).eval(), template
-        self.model.save_pretrained(folder), self.tokenizer.save_pretrained(folder)
-
-    def __call__(self, *pieces, cutoff=None):
-        """The pieces are, in turn, unscored and scored."""
-        encoded = [self.tokenizer(piece)["input_ids"] for piece in pieces]
-        labels = [token if number % 2 else -100 for number, ids in enumerate(encoded) for token in ids][:cutoff]
-        ids = [token for each in encoded for token in each][:cutoff]
-        return pytest.approx(
-            math.exp(self.model(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item()), rel=1e-4
-        )
-
-
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
     return Judge(tmp_path_factory.mktemp("model"))
-
-
-def lines(records):
-    return "\n".join(json.dumps(record, ensure_ascii=False) for record in records)
 
 
 @pytest.fixture
@@ -135,6 +111,47 @@ def test_llama_factorys_spelling(command, judge):
     assert json.loads(Path("ppl.json").read_text()) == plain(judge)
 
 
+def listed(records, name="set.jsonl", **entry):
+    Path("data").mkdir(exist_ok=True)
+    Path("data", name).write_text(records if isinstance(records, str) else lines(records))
+    Path("data/dataset_info.json").write_text(json.dumps({"mine": {"file_name": name, **entry}}))
+    return "--dataset", "mine"
+
+
+def test_only_the_listed_columns_are_used_and_each_once(command, judge):
+    records = [{"input": prompt, "target": response, "system": "Shout."} for prompt, response in PAIRS]
+    done = command("perplexity", judge.folder, *listed(records, columns={"prompt": "input", "response": "target"}))
+    assert json.loads(Path("ppl.json").read_text()) == plain(judge) and done.err.count("'system' is left out") == 1
+    assert "'answer' is missing" in command.error(
+        "perplexity", judge.folder, *listed(records, columns={"prompt": "input", "response": "answer"})
+    )
+
+
+def test_tables_give_the_same(command, judge):
+    table = pandas.DataFrame(ALPACA)
+    table.to_parquet("set.parquet"), table.to_csv("set.csv", index=False, encoding="utf-8-sig", lineterminator="\r\n")
+    for name in ("set.parquet", "set.csv"):
+        command.json("perplexity", judge.folder, name)
+        assert json.loads(Path("ppl.json").read_text()) == plain(judge)
+
+
+def test_preference_pairs_score_the_chosen_response(scores, judge):
+    def turn(role, text):
+        return {"role": role, "content": text}
+
+    (one, first), (two, second), (three, third) = PAIRS
+    records = [
+        {"instruction": one, "chosen": first, "rejected": "No."},
+        {"prompt": [turn("user", two)], "chosen": [turn("assistant", second)], "rejected": [turn("assistant", "No.")]},
+        {
+            side: [turn("user", three), turn("assistant", text)]
+            for side, text in (("chosen", third), ("rejected", "No"))
+        },
+    ]
+    assert scores(lines(records), "--stage", "rm") == plain(judge)
+    assert scores(lines(records) + "\n{broken", "--stage", "rm", "--max-samples", 2) == plain(judge)[:2]
+
+
 @pytest.mark.parametrize(
     ("data", "named"),
     [
@@ -144,6 +161,10 @@ def test_llama_factorys_spelling(command, judge):
         (b'{"text": "x"}', "--stage pt"),
         (lines(ALPACA).encode("utf-16"), "UTF-8"),
         (b"\n", "no samples"),
+        (lines([{**ALPACA[0], "images": ["a.png"]}]).encode(), "'images'"),
+        (lines([{**ALPACA[0], "tools": [{"name": "tides"}]}]).encode(), "'tools' needs a chat template"),
+        (b'{"messages": [{"role": "assistant", "content": "x", "thinking": "y"}]}', "'thinking' needs a chat template"),
+        (b'{"instruction": "x", "chosen": "a", "rejected": "b"}', "--stage rm"),
     ],
 )
 def test_a_bad_record_is_named_and_the_old_output_stays(command, judge, data, named):

@@ -1,72 +1,85 @@
-"""A sample's tokens, and which of them are scored."""
+"""A sample's tokens, and which of them are scored. Only as much of it is tokenized as the cutoff keeps."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
-from .samples import Message, Sample
+from .chats import Chat
+from .responses import Responses
+from .samples import Sample
+from .templates import Template
+
+SPARE_TOKENS = 64  # past the cutoff, so that where the text was cut cannot change a token that is kept
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """One sample as tokens."""
+    """What gets one perplexity, as tokens."""
 
+    place: str
     ids: list[int]
     scored: list[bool]  # never the first, which nothing predicts
 
 
-class Encoder:
-    """Turns samples into tokens, and marks those that are scored."""
+def encoded(place: str, ids: list[int], wanted: list[bool]) -> Encoded:
+    """Without what follows the last scored token, which cannot change a score."""
+    scored = [is_wanted and index > 0 for index, is_wanted in enumerate(wanted)]
+    length = max((index + 1 for index, is_scored in enumerate(scored) if is_scored), default=0)
+    return Encoded(place, ids[:length], scored[:length])
 
-    def __init__(self, tokenizer: Any, plain: bool, cutoff: int, score_prompts: bool) -> None:
-        self._tokenizer, self._cutoff, self._score_prompts = tokenizer, cutoff, score_prompts
-        self.plain = plain or not tokenizer.chat_template
-        starts_with_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-        self._opening = tokenizer.bos_token if starts_with_bos else ""
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a tokenizer can raise anything
+        cause = error if isinstance(error, ValueError) else f"the tokenizer refuses it: {error}"
+        raise ValueError(f"{place}: {cause}") from error
+
+
+class Encoder:
+    """Keeps the first `cutoff` tokens of each sample."""
+
+    def __init__(self, tokenizer: Any, template: Template, cutoff: int, score_prompts: bool) -> None:
+        self._tokenizer, self._template, self._cutoff, self._score_prompts = tokenizer, template, cutoff, score_prompts
 
     def encode(self, sample: Sample) -> Encoded:
-        try:
+        with naming(sample.place):
             if isinstance(sample.content, str):
-                ids = self._tokenizer(sample.content, verbose=False)["input_ids"]
-                scored = [True] * len(ids)
-            else:
-                ids, scored = self._conversation(sample.content) if sample.content else ([], [])
-        except Exception as error:  # a chat template can raise anything
-            raise ValueError(f"{sample.place}: the tokenizer refuses it: {error}") from error
-        scored = [wanted and index > 0 for index, wanted in enumerate(scored[: self._cutoff])]
-        # What follows the last scored token cannot change a score.
-        length = max((index + 1 for index, wanted in enumerate(scored) if wanted), default=0)
-        return Encoded(ids[:length], scored[:length])
+                ids = self._beginning(sample.content)[1]["input_ids"][: self._cutoff]
+                return encoded(sample.place, ids, [True] * len(ids))
+            return encoded(sample.place, *self._conversation(sample.content))
 
-    def _render(self, messages: list[Message], prompt: bool = False) -> str:
-        if not self.plain:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt))
-        end = self._tokenizer.eos_token or ""
-        lines = [f"{turn['role'].title()}: {turn['content']}{end * (turn['role'] == 'assistant')}" for turn in messages]
-        return str(self._opening + "\n".join(lines + ["Assistant:"] * prompt))
+    def _beginning(self, text: str, **options: bool) -> tuple[int, Any]:
+        """How many characters were tokenized, and their tokens."""
+        length = 4 * (self._cutoff + SPARE_TOKENS)
+        while True:
+            tokens = self._tokenizer(text[:length], verbose=False, **options)
+            if length >= len(text) or len(tokens["input_ids"]) >= self._cutoff + SPARE_TOKENS:
+                return length, tokens
+            length *= 2
 
-    def _ids(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    def _conversation(self, chat: Chat) -> tuple[list[int], list[bool]]:
+        if not chat.messages:
+            return [], []
+        responses = Responses(self._template, self._template.prepared(chat))
+        has_offsets = self._tokenizer.is_fast
+        length, tokens = self._beginning(responses.text, add_special_tokens=False, return_offsets_mapping=has_offsets)
+        ids, ends = tokens["input_ids"][: self._cutoff], [end for _, end in tokens.get("offset_mapping", ())]
 
-    def _conversation(self, messages: list[Message]) -> tuple[list[int], list[bool]]:
-        text = self._render(messages)
-        ids = self._ids(text)
+        def tokens_before(at: int) -> int:
+            if has_offsets:
+                return min(bisect_right(ends, at), len(ids))
+            own = self._tokenizer(responses.text[: min(at, length)], add_special_tokens=False, verbose=False)
+            return len(commonprefix([ids, own["input_ids"]]))
+
         scored = [self._score_prompts] * len(ids)
-        for index, turn in enumerate(messages):
-            if turn["role"] == "assistant" and turn["content"].strip() and not self._score_prompts:
-                begin, end = (
-                    len(commonprefix([ids, self._ids(text[:at])])) for at in self._span(messages, index, text)
-                )
-                scored[begin:end] = [True] * (end - begin)
+        for span in () if self._score_prompts else responses:
+            begin, end = map(tokens_before, span)
+            scored[begin:end] = [True] * (end - begin)
+            if end == len(ids):
+                break
         return ids, scored
-
-    def _span(self, messages: list[Message], index: int, text: str) -> tuple[int, int]:
-        """Where a response lies in `text`, with the template's end of turn."""
-        begin = len(commonprefix([text, self._render(messages[:index], prompt=True)])) if index else 0
-        so_far = self._render(messages[: index + 1])
-        if text.startswith(so_far):
-            return begin, len(so_far)
-        # Some templates write a turn differently once it is no longer the last, to drop its reasoning.
-        answer = messages[index]["content"].rpartition("</think>")[2].strip()
-        begin = text.index(answer, begin)
-        return begin, begin + len(commonprefix([text[begin:], so_far[so_far.rindex(answer) :]]))
