@@ -45,14 +45,28 @@ tools: .tools/bin/docker-compose .tools/sid/vmalert $(foreach each,3.8 3.10 3.14
 
 # The training frameworks that tests/frameworks runs. They get an environment of their own, on top of the tests' one,
 # since other libraries load some of them wherever they are installed.
-frameworks: .frameworks/.done
+frameworks: .frameworks/.done .tools/llamafactory/.done
 .frameworks/.done: tests/frameworks/requirements.txt tests/frameworks/without-dependencies.txt $(VENV)/.dev
-	$(BIN)/python -m venv .frameworks
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$(.frameworks/bin/python -c 'import site; print(site.getsitepackages()[0])')/tests.pth"
+	$(call layered,.frameworks)
 	DS_BUILD_OPS=0 .frameworks/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
 	.frameworks/bin/python -m pip install --quiet --no-deps --requirement tests/frameworks/without-dependencies.txt
 	touch $@
+
+# Its source archive, since the wheel lacks cal_ppl.py. It imports torchaudio and kernels, but needs neither for text.
+.tools/llamafactory/.done: tests/frameworks/llamafactory.txt $(VENV)/.dev | .tools/bin/docker-compose
+	$(call layered,$(@D))
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	$(@D)/bin/python -m pip download --quiet --no-deps --no-binary llamafactory --dest $(@D) llamafactory==0.9.5
+	tar --extract --strip-components 1 --file $(@D)/llamafactory-0.9.5.tar.gz --one-top-level=$(@D)/source
+	touch $(@D)/source/src/torchaudio.py
+	echo 'raise ImportError' > $(@D)/source/src/kernels.py
+	touch $@
+
+define layered
+	$(BIN)/python -m venv $(1)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/tests.pth"
+endef
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
