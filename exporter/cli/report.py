@@ -8,25 +8,30 @@ import typer
 from ..core.words import percent
 from ..flops.conventions import CONVENTIONS
 from ..flops.formula import count_flops
-from ..tools.log_report.step_times import event_files, settled_step_seconds, step_times
+from ..tools.log_report.step_times import DEFAULT_TAG, event_files, step_times
 from ..tools.planning.plan import peak_of
-from .output import Json, console, print_json, progress, table
+from .output import Json, console, note, print_json, progress, table
 
 
 def report(
     config: Annotated[str, typer.Option(help="A NeMo .yaml, or a transformers config: a file, a folder or a hub id.")],
     logdir: Annotated[Path | None, typer.Argument(help="The TensorBoard logs. A NeMo config can name them.")] = None,
-    tag: Annotated[str, typer.Option(help="The scalar that holds each step's seconds.")] = "train_step_timing in s",
+    tag: Annotated[
+        str | None, typer.Option(help="The scalar with each step's seconds. By default NeMo's, or the events' clock.")
+    ] = None,
     model_name: Annotated[
         str | None, typer.Option("--model-name", "--model_name", help="In place of run.name.")
     ] = None,
     device: Annotated[str | None, typer.Option(help="The device's name, to get the MFU.")] = None,
     convention: Annotated[str, typer.Option(help=", ".join(CONVENTIONS))] = "masked",
     batch_size: Annotated[
-        int | None, typer.Option("--batch-size", "--batch_size", "--global-batch-size", min=1, help="Over all GPUs.")
+        int | None,
+        typer.Option("--batch-size", "--batch_size", "--global-batch-size", min=1, max=10**9, help="Over all GPUs."),
     ] = None,
-    seq_length: Annotated[int | None, typer.Option("--seq-length", "--seq_length", min=1)] = None,
-    devices: Annotated[int | None, typer.Option("--devices", "--gpus", min=1, help="GPUs in the whole job.")] = None,
+    seq_length: Annotated[int | None, typer.Option("--seq-length", "--seq_length", min=1, max=10**9)] = None,
+    devices: Annotated[
+        int | None, typer.Option("--devices", "--gpus", min=1, max=10**9, help="GPUs in the whole job.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Work out the TFLOP/s per GPU and the MFU of a finished run, from the step times in its TensorBoard logs.
@@ -43,8 +48,7 @@ def report(
             batch_size or run.size("model.global_batch_size"),
             seq_length or run.size("model.encoder_seq_length"),
         )
-        if logdir is None and (named := run.get("exp_manager.explicit_log_dir")):
-            logdir = Path(str(named)).expanduser()
+        logdir = logdir or run.log_folder()
     if batch_size is None or seq_length is None or devices is None:
         raise ValueError("with a transformers config, give --batch-size, --seq-length and --devices")
     if logdir is None:
@@ -53,12 +57,18 @@ def report(
     files = event_files(logdir)
     with progress("Reading event files", len(files)) as advance:
         times = step_times(files, tag, advance)
-    seconds = settled_step_seconds(times)
+    seconds = times.settled_seconds()
+    if times.is_by_clock:
+        clock = f"step times come from the events' own clock, by when {times.tag!r} was logged"
+        note(f"the logs have no tag {DEFAULT_TAG!r}, so {clock}. They include evaluation and checkpoints")
     rate = flops / seconds / devices
     mfu = rate / peak if peak else None
     if as_json:
         found = {"tflops_per_sec_per_gpu": rate / 1e12, "mfu": mfu, "convention": convention, "step_seconds": seconds}
-        print_json({**found, "steps": len(times), "flops_per_step": flops, "devices": devices})
+        source = "event clock" if times.is_by_clock else "tag"
+        print_json(
+            {**found, "step_time_source": source, "steps": times.steps, "flops_per_step": flops, "devices": devices}
+        )
     else:
         rows = {
             "TFLOP/s per GPU": f"{rate / 1e12:.2f}",
@@ -66,5 +76,5 @@ def report(
             "convention": convention,
         }
         console().print(
-            table({**rows, "step time": f"{seconds:.4g} s, over the second half of {len(times)} steps"}.items())
+            table({**rows, "step time": f"{seconds:.4g} s, over the second half of {times.steps} steps"}.items())
         )

@@ -1,11 +1,17 @@
 import json
+import textwrap
+import time
+from itertools import accumulate
 from pathlib import Path
 
+import lightning
 import pytest
+import torch
+import transformers as hf
 import yaml
 from torch.utils.tensorboard import SummaryWriter
 
-from tests.support.models import T, t_flops
+from tests.support.models import T, llama, t_flops, tokens
 
 LLAMA2_7B = {"global_batch_size": 128, "encoder_seq_length": 4096, "hidden_size": 4096, "num_layers": 32}
 LLAMA2_7B |= {"ffn_hidden_size": 11008, "num_attention_heads": 32}
@@ -75,12 +81,111 @@ def test_a_yaml_as_people_save_it(command):
     assert command.json("report", "--config", "run.yaml") == clean
 
 
+LAUNCHERS_YAML = """
+run:
+  name: gpt3_${model.num_layers}l
+  results_dir: ${base_results_dir}/${.name}
+  started: 2026-01-31
+  prologue: echo ${#devices[@]} ${oc.env:NOT_SET}
+trainer: {num_nodes: "${divide_ceil:9, 8}", devices: 8}
+exp_manager:
+  explicit_log_dir: ${training.run.results_dir}/results
+model:
+  global_batch_size: ${sum:100, ${divide_floor:57, 2}}
+  encoder_seq_length: ${training.model.data.seq_length}
+  num_layers: 12
+  hidden_size: 1024
+  ffn_hidden_size: ${multiply:4, ${.hidden_size}}  # as in its GPT-3 configs
+  num_attention_heads: 16
+  tokenizer: ???
+  data: {seq_length: 2048}
+"""
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_references_as_nemos_launcher_writes_them(command, whole):
+    """A training config by itself, or as the group `training` of the launcher's whole one."""
+    log("out/gpt3_12l/results", [8])
+    text = LAUNCHERS_YAML
+    if whole:
+        text = "training:" + textwrap.indent(text.replace("${model", "${training.model"), "  ")
+    Path("run.yaml").write_text(text)
+    assert "base_results_dir" in (problem := command.error("report", "--config", "run.yaml")) and "LOGDIR" in problem
+    given = command.json("report", "out", "--config", "run.yaml")
+    flops = 128 * 2048 * (6 * (12 * 12 * 1024**2 + 51_200 * 1024) + 12 * 6 * 1024 * 2048)
+    assert given["tflops_per_sec_per_gpu"] == pytest.approx(flops / 8 / 16 / 1e12)
+    Path("run.yaml").write_text(f"base_results_dir: out\n{text}")
+    assert command.json("report", "--config", "run.yaml") == given
+
+
+JOB = ("report", "logs", "--config", "config.json", "--batch-size", 4, "--seq-length", 64, "--devices", 1)
+
+
+def test_the_events_clock_leaves_out_warm_up_and_the_gap_of_a_restart(command):
+    Path("config.json").write_text(json.dumps(T))
+    for folder, began, first, gaps in (("logs/a", 1000, 0, [0, 90, 30, 30, 30]), ("logs/b", 9000, 30, [0, 20, 40])):
+        with SummaryWriter(folder) as writer:
+            for index, now in enumerate(accumulate(gaps)):
+                step = first + 10 * index
+                writer.add_scalar("loss vs samples", 1, step * 4, walltime=began + now)
+                writer.add_scalar("loss", 1, step, walltime=began + now)
+            writer.add_scalar("loss", 1, step, walltime=began + now + 500)
+    figures = command.json(*JOB)
+    assert (figures["steps"], figures["step_seconds"]) == (50, pytest.approx((5 * 3 + 10 * 2 + 10 * 4) / 25))
+    assert figures["step_time_source"] == "event clock" and "own clock" in command(*JOB).err
+
+
+def train_with_hf(tick):
+    class Clock(hf.TrainerCallback):
+        def on_step_end(self, *arguments, **options):
+            tick()
+
+    rows = [{"input_ids": row, "labels": row} for row in tokens(48, 8)]
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "logging_steps": 2, "max_steps": 12}
+    arguments = hf.TrainingArguments("logs", report_to="tensorboard", save_strategy="no", use_cpu=True, **options)
+    hf.Trainer(llama(), arguments, train_dataset=rows, callbacks=[Clock()]).train()
+
+
+def train_with_lightning(tick):
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 2)
+
+        def training_step(self, batch):
+            self.log("train_loss", loss := self.layer(batch).sum())
+            return loss
+
+        def on_before_optimizer_step(self, optimizer):
+            tick()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    options = {"max_epochs": 1, "accumulate_grad_batches": 2, "log_every_n_steps": 2, "enable_checkpointing": False}
+    trainer = lightning.Trainer(default_root_dir="logs", accelerator="cpu", **options)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(24, 2)))
+
+
+@pytest.mark.parametrize("train", [train_with_hf, train_with_lightning])
+def test_the_logs_of_real_trainers(command, monkeypatch, train):
+    """Each optimizer step takes 100 s more on the clock that the logs are stamped with."""
+    ticks, real = [], time.time
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: real() + 100 * len(ticks))
+        train(lambda: ticks.append(1))
+    Path("config.json").write_text(json.dumps(T))
+    assert command.json(*JOB)["tflops_per_sec_per_gpu"] == pytest.approx(4 * t_flops(64) / 100 / 1e12, rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("fields", "flags", "named"),
     [
         ({"name": "llama3-nemotron"}, (), "--model-name"),
         ({"hidden_size": None}, (), "model.hidden_size is missing"),
-        ({"num_layers": "${multiply:2,16}"}, (), "model.num_layers"),
+        ({"num_layers": "${square:16}"}, (), "model.num_layers cannot be resolved"),
+        ({"num_layers": "${.hidden_size}", "hidden_size": "${.num_layers}"}, (), "cannot be resolved"),
+        ({"num_layers": "${multiply:a, 1000000000}"}, (), "two numbers"),
         ({}, ("--tag", "other"), "train_step_timing in s"),
         ({}, ("elsewhere",), "does not exist"),
     ],

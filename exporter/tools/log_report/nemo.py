@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ...flops.config import whole_number
+from .hydra_yaml import HydraYaml
 
-MAX_YAML_BYTES = 2**20
 # For each name: the family that has its layers, and the vocabulary that NeMo assumes.
 MODELS: dict[str, dict[str, Any]] = {
     "gpt3": {"model_type": "gpt2", "vocab_size": 51_200},
@@ -23,46 +21,35 @@ class NemoRun:
     """The config of one NeMo run."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            if path.stat().st_size > MAX_YAML_BYTES:
-                raise ValueError(f"{path} is over the limit of 1 MiB")
-            self._values = yaml.safe_load(path.read_bytes())
-        except OSError as error:
-            raise ValueError(f"cannot read {path}: {error.strerror}") from error
-        except (yaml.YAMLError, RecursionError) as error:
-            raise ValueError(f"{path} is not valid YAML: {error}") from error
+        self._path, self._fields = path, HydraYaml(path, mounted_as="training")
 
-    def get(self, name: str, depth: int = 0) -> Any:
-        """A field by its dotted name, through references such as ${model.hidden_size}."""
-        value = self._values
-        for key in name.split("."):
-            value = value.get(key) if isinstance(value, dict) else None
-        if isinstance(value, str) and "${" in value and depth < 4:
-            before, _, rest = value.partition("${")
-            reference, _, after = rest.partition("}")
-            if (found := self.get(reference, depth + 1)) is not None:
-                return f"{before}{found}{after}" if before or after else found
-        return value
+    def log_folder(self) -> Path | None:
+        try:
+            named = self._fields.get("exp_manager.explicit_log_dir")
+        except ValueError as error:
+            raise ValueError(f"{error}; give LOGDIR") from error
+        return Path(str(named)).expanduser() if named else None
 
     def size(self, name: str, default: int | None = None) -> int:
-        value = self.get(name)
+        value = self._fields.get(name)
         if value is None and default is None:
             raise ValueError(f"{self._path}: {name} is missing")
         return whole_number(f"{self._path}: {name}", default if value is None else value)
 
     def gpus(self) -> int:
-        listed = self.get("trainer.devices")
+        listed = self._fields.get("trainer.devices")
         return self.size("trainer.num_nodes") * (
             len(listed) if isinstance(listed, list) and listed else self.size("trainer.devices")
         )
 
     def model_config(self, model_name: str | None) -> dict[str, Any]:
-        name = model_name or str(self.get("run.name") or "")
+        name = model_name or str(self._fields.get("run.name") or "")
         matches = [known for known in MODELS if known in name.lower()]
         if len(matches) != 1:
             where = "--model-name" if model_name else f"{self._path}: run.name"
-            raise ValueError(f"{where} is {name!r}, but must contain just one of {', '.join(MODELS)}; see --model-name")
+            raise ValueError(
+                f"{where} is {name[:80]!r}, but must contain just one of {', '.join(MODELS)}; see --model-name"
+            )
         heads = self.size("model.num_attention_heads")
         config = {
             **MODELS[matches[0]],

@@ -2,8 +2,52 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
+
+DEFAULT_TAG = "train_step_timing in s"  # NeMo's
+
+
+class Stretch(NamedTuple):
+    """Some steps in a row, of which only the mean time is known."""
+
+    steps: int
+    seconds_a_step: float
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """In step order. Where a restart repeated a step, its later time counts."""
+
+    stretches: list[Stretch]
+    tag: str
+    is_by_clock: bool  # from when the tag was logged, and not from its values
+
+    @property
+    def steps(self) -> int:
+        return sum(each.steps for each in self.stretches)
+
+    def settled_seconds(self) -> float:
+        """The mean of the second half, by when a run has warmed up."""
+        wanted = left = self.steps - self.steps // 2
+        seconds = 0.0
+        for stretch in reversed(self.stretches):
+            taken = min(left, stretch.steps)
+            seconds, left = seconds + taken * stretch.seconds_a_step, left - taken
+        if not seconds / wanted > 1e-9:
+            raise ValueError("the step times are zero")
+        return seconds / wanted
+
+
+class _Logged(NamedTuple):
+    file: int
+    wall_time: float
+    step: int
+    value: Any
 
 
 def event_files(folder: Path) -> list[Path]:
@@ -13,8 +57,8 @@ def event_files(folder: Path) -> list[Path]:
     return files
 
 
-def step_times(files: list[Path], tag: str, advance: Callable[[int], None]) -> list[float]:
-    """In step order. Where a restart repeated a step, its later time counts."""
+def _scalars(files: list[Path], tag: str, advance: Callable[[int], None]) -> dict[str, list[_Logged]]:
+    """When each tag was logged, with the values of `tag` alone."""
     try:
         from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
         from tensorboard.util.tensor_util import make_ndarray
@@ -24,29 +68,56 @@ def step_times(files: list[Path], tag: str, advance: Callable[[int], None]) -> l
         ) from error
 
     logging.getLogger("tensorboard").setLevel(logging.ERROR)
-    latest: dict[int, tuple[float, float]] = {}
-    tags = set()
-    for file in files:
-        for event in LegacyEventFileLoader(str(file)).Load():
-            for value in event.summary.value:
-                tags.add(value.tag)
-                if value.tag == tag and event.wall_time >= latest.get(event.step, (-math.inf, 0))[0]:
-                    seconds = make_ndarray(value.tensor).item() if value.HasField("tensor") else value.simple_value
-                    latest[event.step] = event.wall_time, seconds
+    logged = defaultdict[str, list[_Logged]](list)
+    for number, file in enumerate(files):
+        try:
+            for event in LegacyEventFileLoader(str(file)).Load():
+                for own in event.summary.value:
+                    value = None
+                    if own.tag == tag:
+                        value = make_ndarray(own.tensor).item() if own.HasField("tensor") else own.simple_value
+                    logged[own.tag].append(_Logged(number, event.wall_time, event.step, value))
+        except Exception as error:  # tensorboard's and protobuf's own, of no common kind
+            raise ValueError(f"cannot read {file}: {error}") from error
         advance(1)
-    if not latest:
-        raise ValueError(
-            f"the logs have no tag {tag!r}; choose with --tag from: {', '.join(sorted(tags)[:20]) or 'none'}"
-        )
-    for step, (_, seconds) in latest.items():
+    return logged
+
+
+def _by_value(tag: str, logged: list[_Logged]) -> StepTimes:
+    latest = {each.step: each.value for each in sorted(logged, key=lambda each: each.wall_time)}
+    for step, seconds in latest.items():
         if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
             raise ValueError(f"step {step} of the tag {tag!r} is {seconds!r}, which is not a time")
-    return [seconds for _, (_, seconds) in sorted(latest.items())]
+    return StepTimes([Stretch(1, seconds) for _, seconds in sorted(latest.items())], tag, False)
 
 
-def settled_step_seconds(times: list[float]) -> float:
-    """The mean of the second half, by when a run has warmed up."""
-    settled = times[len(times) // 2 :]
-    if not any(settled):
-        raise ValueError("the step times are zero")
-    return sum(settled) / len(settled)
+def _by_clock(logged: dict[str, list[_Logged]]) -> StepTimes | None:
+    """The tag that was logged at the most steps is training's. Time between two files is a restart, and is left out."""
+
+    def merit(tag: str) -> tuple[int, int]:
+        steps = {each.step for each in logged[tag]}
+        return len(steps), -max(steps)  # a twin may be plotted against samples or tokens
+
+    if not logged:
+        return None
+    events = logged[tag := max(logged, key=merit)]
+    firsts = events[:1] + [now for last, now in pairwise(events) if (last.file, last.step) != (now.file, now.step)]
+    latest = {
+        now.step: Stretch(now.step - last.step, (now.wall_time - last.wall_time) / (now.step - last.step))
+        for last, now in sorted(pairwise(firsts), key=lambda pair: pair[1].wall_time)
+        if last.file == now.file and last.step < now.step and 0 <= now.wall_time - last.wall_time < math.inf
+    }
+    return StepTimes([stretch for _, stretch in sorted(latest.items())], tag, True) if latest else None
+
+
+def step_times(files: list[Path], tag: str | None, advance: Callable[[int], None]) -> StepTimes:
+    """From the values of `tag`. With none, from NeMo's tag, or else from the events' own clock."""
+    wanted = DEFAULT_TAG if tag is None else tag
+    logged = _scalars(files, wanted, advance)
+    if wanted in logged:
+        return _by_value(wanted, logged[wanted])
+    if tag is not None:
+        raise ValueError(f"the logs have no tag {tag!r}; choose from: {', '.join(sorted(logged)[:20]) or 'none'}")
+    if (times := _by_clock(logged)) is None:
+        raise ValueError("the logs give no step time: no file of them has a scalar at two different steps")
+    return times
