@@ -1,15 +1,18 @@
 """`mfu-exporter flops`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
 from ..core.words import percent, scaled
-from ..flops.config import load_config
 from ..flops.conventions import CONVENTIONS, convention_named
+from ..flops.cost import MEDIA
 from ..flops.formula import UnknownModelError, architecture_of
 from ..tools.planning.plan import ModelSize, amount, batch_figures, run_figures, sizing_of
+from ..tools.planning.sizes import DEFAULT_SEQ_LENGTH, Sizes, area
+from ..tools.planning.source import ModelSource, adapter_in, check_counts, find_model, lora
 from .output import Json, TrustRemoteCode, console, one_of, print_json, progress, table
 
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM")
@@ -17,6 +20,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "parameters": ("parameters", "{:,}".format),
     "non_embedding_parameters": ("  without embeddings and head", "{:,}".format),
     "active_parameters": ("  active for one token", "{:,}".format),
+    "trainable_parameters": ("  trainable", "{:,}".format),
     "forward_flops": ("forward", lambda value: scaled(value, "FLOPs")),
     "macs": ("forward multiply-adds", lambda value: scaled(value, "MACs")),
     "training_flops": ("training", lambda value: scaled(value, "FLOPs")),
@@ -25,31 +29,40 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "peak_flops_per_second": ("peak of all devices", lambda value: scaled(value, "FLOP/s")),
     "mfu": ("MFU", percent),
     "tokens_per_second": ("tokens a second", "{:,.0f}".format),
+    "samples_per_second": ("samples a second", "{:,.1f}".format),
     "gpu_hours": ("GPU-hours", "{:,.1f}".format),
     "days": ("days", "{:,.2f}".format),
 }
 
 
-def _sizing(name: str, seq_length: int, trust_remote_code: bool) -> ModelSize:
-    config = load_config(name)
+def _sizing(source: ModelSource, sizes: Sizes, trust_remote_code: bool) -> ModelSize:
+    config = source.config
     # The table describes a language model with its head. A tower or another head changes the counts.
     classes = config.get("architectures") or ["CausalLM"]
-    if "vision_config" not in config and (
-        "dim_model" in config or str(classes).strip("[]'").endswith(_LANGUAGE_MODELS)
-    ):
-        try:
-            return sizing_of(architecture_of(config))
-        except UnknownModelError:
-            pass
+    is_language_model = "dim_model" in config or str(classes).strip("[]'").endswith(_LANGUAGE_MODELS)
+    if is_language_model and not ("vision_config" in config or source.is_diffusers or source.adapter is not None):
+        with suppress(UnknownModelError):
+            sizing = sizing_of(architecture_of(config), sizes.take("seq_length", DEFAULT_SEQ_LENGTH))
+            sizes.check_all_used()
+            return sizing
+    check_counts(config)
     with progress("Building the model without weights"):
         from ..tools.planning.meta_device_sizing import sizing_by_building
 
-        return sizing_by_building(name, seq_length, trust_remote_code)
+        return sizing_by_building(source, sizes, trust_remote_code)
 
 
-def _show(name: str, figures: dict[str, Any]) -> None:
+def _adapter(folder: str | None, rank: int | None, targets: str | None) -> dict[str, Any] | None:
+    if rank is None and targets is not None:
+        raise ValueError("--lora-target needs --lora-rank")
+    if folder is not None and rank is not None:
+        raise ValueError("give either --adapter or --lora-rank")
+    return lora(rank, targets) if rank else None if folder is None else adapter_in(folder)
+
+
+def _show(name: str, sizes: Sizes, figures: dict[str, Any]) -> None:
     screen, total = console(), figures["training_flops"]
-    batch = f"{figures['batch_size']} x {figures['seq_length']} tokens"
+    batch = f"{figures['batch_size']} x {sizes}"
     screen.print(
         table([[f"{name}: {batch}, {figures['convention']} convention, counted by {figures['flops_source']}"]]), ""
     )
@@ -67,15 +80,30 @@ def _show(name: str, figures: dict[str, Any]) -> None:
 
 
 def flops(
-    model: Annotated[str | None, typer.Argument(help="A hub id, a folder or a config.json.")] = None,
+    model: Annotated[str | None, typer.Argument(help="A model or an adapter: a hub id, a folder or a config.")] = None,
     batch_size: Annotated[int, typer.Option("--batch-size", "--batch_size", min=1, max=10**9)] = 1,
-    seq_length: Annotated[int, typer.Option("--seq-length", "--seq_length", min=1, max=10**9)] = 512,
+    seq_length: Annotated[
+        int | None, typer.Option("--seq-length", "--seq_length", min=1, max=10**9, help="Tokens in a sample: 512.")
+    ] = None,
+    image_size: Annotated[str | None, typer.Option(help="Pixels, as 224 or 480x640.")] = None,
+    latent_size: Annotated[str | None, typer.Option(help="A diffusion model's own input, as 64 or 60x104.")] = None,
+    frames: Annotated[int | None, typer.Option(min=1, max=10**6, help="Of a video, or of its latent.")] = None,
+    audio_seconds: Annotated[float | None, typer.Option(min=0.1, max=10**6, help="The length of a clip.")] = None,
+    lora_rank: Annotated[
+        int | None, typer.Option("--lora-rank", "--lora_rank", min=1, max=10**6, help="Train only LoRA adapters.")
+    ] = None,
+    lora_target: Annotated[
+        str | None, typer.Option("--lora-target", "--lora_target", help="Their layers, as q_proj,v_proj, or all.")
+    ] = None,
+    adapter: Annotated[str | None, typer.Option(help="Train only this PEFT adapter: a folder or a hub id.")] = None,
     convention: Annotated[str, typer.Option(help=", ".join(CONVENTIONS))] = "masked",
     tokens: Annotated[str | None, typer.Option(help="Tokens in the whole run, such as 15T.")] = None,
     device: Annotated[str | None, typer.Option(help="The device's name, such as 'NVIDIA H200'.")] = None,
     devices: Annotated[int, typer.Option(min=1, max=10**9, help="How many of them.")] = 1,
     mfu: Annotated[float | None, typer.Option(help="The MFU to plan with, such as 0.4.")] = None,
     tokens_per_second: Annotated[str | None, typer.Option(help="The whole job's rate, to get its MFU.")] = None,
+    samples: Annotated[str | None, typer.Option(help="In place of --tokens: images, clips or sequences.")] = None,
+    samples_per_second: Annotated[str | None, typer.Option(help="In place of --tokens-per-second.")] = None,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
     model_name_or_path: Annotated[str | None, typer.Option("--model_name_or_path", help="The same as MODEL.")] = None,
@@ -86,11 +114,25 @@ def flops(
     Example: mfu-exporter flops config.json --seq-length 8192 --tokens 15T --device H100-SXM --devices 1024 --mfu 0.4
     """
     name, counted_as = one_of("MODEL", model, "--model_name_or_path", model_name_or_path), convention_named(convention)
-    total = None if tokens is None else amount("--tokens", tokens)
-    rate = None if tokens_per_second is None else amount("--tokens-per-second", tokens_per_second)
-    figures = batch_figures(_sizing(name, seq_length, trust_remote_code), batch_size, seq_length, counted_as)
-    figures |= run_figures(figures["training_flops"] / batch_size / seq_length, total, rate, device, devices, mfu)
+    sizes = Sizes(
+        seq_length=seq_length,
+        image_size=area("--image-size", image_size),
+        latent_size=area("--latent-size", latent_size),
+        frames=frames,
+        audio_seconds=audio_seconds,
+    )
+    sizing = _sizing(find_model(name, _adapter(adapter, lora_rank, lora_target)), sizes, trust_remote_code)
+    figures = {"batch_size": batch_size, **sizes.used, **batch_figures(sizing, batch_size, counted_as)}
+
+    by_samples = MEDIA in sizing.sample or (samples, samples_per_second) != (None, None)
+    if by_samples and (tokens, tokens_per_second) != (None, None):
+        raise ValueError("this run is planned in samples: give --samples and --samples-per-second, and no tokens")
+    unit, given = ("samples", (samples, samples_per_second)) if by_samples else ("tokens", (tokens, tokens_per_second))
+    flags = f"--{unit}", f"--{unit}-per-second"
+    total, rate = (None if text is None else amount(flag, text) for flag, text in zip(flags, given, strict=True))
+    each = figures["training_flops"] / batch_size / (1 if by_samples else sizes.used["seq_length"])
+    figures |= run_figures(unit, each, total, rate, device, devices, mfu)
     if as_json:
         print_json({"model": name, **figures})
     else:
-        _show(name, figures)
+        _show(name, sizes, figures)

@@ -1,10 +1,9 @@
-"""Sizing a model that the formula table lacks, by building it with no weights and watching one forward."""
+"""Sizing a model that the formula table lacks, or one with an adapter, by watching a forward with no weights."""
 
+import math
 import re
-import warnings
 from collections import defaultdict
-from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -12,102 +11,123 @@ from torch import nn
 from ...core.records import ParallelLayout
 from ...counting.from_modules import ModuleTreeCounter
 from ...counting.model_facts import facts_of
-from ...counting.op_trace.scaling import InputShape, attribute
+from ...counting.op_trace.scaling import InputShape, TracedMatmul, attribute
 from ...counting.op_trace.tracer import ForwardTracer
-from ...flops.cost import DECODER, TEXT, Term
+from ...counting.prior_costs import known_architecture
+from ...flops.cost import InputLengths, Term
 from ...introspection import module_info
 from ...torch_compat import private_api
-from ..loading import loading
-from .plan import ModelSize
+from .building import build
+from .example_inputs import ROWS, Example, examples, takes_text_alone
+from .plan import SCORES, ModelSize
+from .sizes import Sizes
+from .source import ModelSource
 
-MAX_TRACED_LENGTH = 509  # the cost model scales from there; a prime is unlike any of the model's own sizes
 _GROUPS = (
     ("experts", r"expert"),
     ("attention", r"att(n|ention)"),
     ("norm", r"norm|(^|\.)ln"),
-    ("mlp", r"mlp|ffn|fc\d|feed|dense"),
+    ("mlp", r"mlp|ffn|fc\d|feed|dense|\.ff\b"),
 )
+_LIVE = "exporter.start() counts it live"
 
-
-def build(name: str, trust_remote_code: bool) -> nn.Module:
-    with loading(name):
-        import transformers
-
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        own_class: Any = getattr(transformers, (config.architectures or [""])[0], None)
-        with torch.device("meta"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            if own_class is not None:
-                return own_class(config).train()  # type: ignore[no-any-return]
-            kinds = [transformers.AutoModelForCausalLM, transformers.AutoModelForMaskedLM]
-            for kind in [transformers.AutoModelForSeq2SeqLM] if config.is_encoder_decoder else kinds:
-                with suppress(ValueError):
-                    return kind.from_config(config, trust_remote_code=trust_remote_code).train()  # type: ignore[no-any-return]
-            return transformers.AutoModel.from_config(config, trust_remote_code=trust_remote_code).train()  # type: ignore[no-any-return]
+Terms = dict[str, list[Term]]  # by group
 
 
 def _groups_by_module(model: nn.Module) -> dict[int, str]:
     head, groups = module_info.output_head(model), {}
     for path, module in model.named_modules():
         named = next((group for group, pattern in _GROUPS if re.search(pattern, path.lower())), "other")
+        if ".lora_" in path:
+            named = "adapter"
+        elif named == "other" and module_info.is_convolution(module):
+            named = "convolution"
         groups[id(module)] = "embedding" if module_info.is_embedding(module) else "head" if module is head else named
     return groups
 
 
-def _traced_terms(
-    model: nn.Module, streams: list[str], length: int, groups: dict[int, str]
-) -> dict[str, list[Term]] | None:
-    """None where the forward needs the values that a model with no weights lacks."""
-    with private_api.fake_tensors():
-        tensors = {name: torch.zeros((2, length), dtype=torch.long, device="meta") for name in streams}
-        extents = dict.fromkeys(streams, InputShape(2, length))
-        trace = ForwardTracer(model, extents, tensors, [], on_error=lambda _: None)
-        trace.begin()
-        try:
-            model(**{"input_ids" if name == TEXT else "decoder_input_ids": ids for name, ids in tensors.items()})
-        except Exception:
-            return None
-        finally:
-            trace.end()
+def _trace(model: nn.Module, example: Example) -> tuple[list[TracedMatmul], dict[str, InputShape]]:
+    """Raises what the forward raises, as where it needs the values that a model with no weights lacks."""
+    tensors = {stream: example.arguments[name] for stream, name in example.streams.items()}
+    extents = {stream: InputShape(ROWS, tensor.numel() // ROWS) for stream, tensor in tensors.items()}
+    others = [value for name, value in example.arguments.items() if name not in example.streams.values()]
+    trace = ForwardTracer(model, extents, tensors, others, on_error=lambda _: None)
+    trace.begin()
+    try:
+        model(**example.arguments)
+    finally:
+        trace.end()
     trace.finish()
-    terms = defaultdict[str, list[Term]](list)
-    attributed = attribute(trace.products, extents, facts_of(model, ParallelLayout()))
-    for seen, term in zip(trace.products, attributed, strict=True):
-        terms[
-            "attention scores"
-            if term.unit == "pair"
-            else groups[id(seen.matrices[-1].module)]
-            if seen.matrices
-            else "other"
-        ].append(term)
-    return None if not trace.saw_all or trace.uncertain_ops else terms
+    if not trace.saw_all or trace.uncertain_ops:
+        raise ValueError(f"{', '.join(trace.uncertain_ops[:1]) or 'a part of it'} cannot be counted")
+    return trace.products, extents
 
 
-def sizing_by_building(name: str, seq_length: int, trust_remote_code: bool) -> ModelSize:
-    """An encoder-decoder is given `seq_length` tokens on each side."""
-    model = build(name, trust_remote_code).to(torch.bfloat16)  # the only precision that grouped experts take
-    if getattr(model, "main_input_name", "input_ids") != "input_ids":
-        raise ValueError(f"{name} does not take text, so it has no cost by the token; exporter.start() counts it live")
-    groups, parameters, idle = _groups_by_module(model), defaultdict[str, int](int), 0
+def _traced_terms(model: nn.Module, example: Example, groups: dict[int, str]) -> tuple[Terms, list[Term]]:
+    """Those of a training step, and those of the forward alone."""
+    (products, extents), facts, terms = _trace(model, example), facts_of(model, ParallelLayout()), Terms()
+    for seen, term in zip(products, attribute(products, extents, facts), strict=True):
+        own = groups[id(seen.matrices[-1].module)] if seen.matrices else "other"
+        is_score = term.unit == "pair" or (seen.kind == "activations" and seen.layer)
+        terms.setdefault(SCORES if is_score else own, []).append(term)
+    return terms, attribute([replace(seen, gradients=0) for seen in products], extents, facts)
+
+
+def _terms_from_modules(model: nn.Module, example: Example) -> tuple[Terms, list[Term], str]:
+    training = ModuleTreeCounter(model, example.streams, known_architecture(model)).cost_model()
+    forward = ModuleTreeCounter(model.requires_grad_(False), example.streams, known_architecture(model)).cost_model()
+    assert training is not None and forward is not None
+    return {"all": list(training.terms)}, list(forward.terms), training.source
+
+
+def _count(model: nn.Module, candidates: list[Example], groups: dict[int, str]) -> tuple[Terms, list[Term], str]:
+    """The table knows patterns of attention that a short trace cannot show, so it comes first where it applies."""
+    is_text, problems = takes_text_alone(model), []
+    if not (is_text and ModuleTreeCounter(model, candidates[0].streams, known_architecture(model)).exact):
+        for example in candidates:
+            try:
+                with private_api.fake_tensors():
+                    return *_traced_terms(model, example, groups), "trace"
+            except Exception as error:
+                problems.append(str(error)[:200] or type(error).__name__)
+    if not is_text:
+        raise ValueError(f"its forward does not run without weights at these sizes ({problems[0]}); {_LIVE}")
+    return _terms_from_modules(model, candidates[0])
+
+
+def _idle_parameters(model: nn.Module) -> int:
+    chosen, idle = module_info.experts_per_token_in(model), 0
+    for path, module in model.named_modules():
+        if chosen and path.endswith(".experts") and (count := module_info.expert_count(module)):
+            idle += sum(parameter.numel() for parameter in module.parameters()) // count * (count - chosen)
+    return idle
+
+
+def sizing_by_building(source: ModelSource, sizes: Sizes, trust_remote_code: bool) -> ModelSize:
+    model = build(source, trust_remote_code)
+    if takes_text_alone(model):
+        model.train().to(torch.bfloat16)  # the only precision that grouped experts take
+    else:  # in training, some mask their input or skip layers at random
+        for module in model.eval().float().modules():
+            module.training = isinstance(module, private_api.FAST_PATH_CLASSES)
+    groups, parameters = _groups_by_module(model), defaultdict[str, int](int)
     owners = {
         id(own): groups[id(module)] for module in reversed(list(model.modules())) for own in module.parameters(False)
     }
     for parameter in model.parameters():
         parameters[owners[id(parameter)]] += parameter.numel()
-    chosen = module_info.experts_per_token_in(model)
-    for path, module in model.named_modules():
-        if chosen and path.endswith(".experts") and (count := module_info.expert_count(module)):
-            idle += sum(parameter.numel() for parameter in module.parameters()) // count * (count - chosen)
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
-    streams = [TEXT, DECODER] if getattr(model.config, "is_encoder_decoder", False) else [TEXT]
-    survey = ModuleTreeCounter(model, streams, None)
-    terms, source = _traced_terms(model, streams, min(seq_length, MAX_TRACED_LENGTH), groups), "trace"
-    if terms is None:
-        if (cost := survey.cost_model()) is None:
-            raise ValueError(
-                f"the FLOPs of {name} cannot be counted without running it; exporter.start() counts it live"
-            )
-        terms, source = {"all": list(cost.terms)}, "estimate"
-    # Both sides have the same length here, so every term can be priced on the one stream.
-    terms = {group: [Term(t.unit, t.flops, pattern=t.pattern) for t in own] for group, own in terms.items()}
-    return ModelSize(parameters, terms, idle, survey.embedding_weights, source)
+    candidates = examples(model, sizes, source.is_diffusers)
+    sizes.check_all_used()
+    try:
+        terms, forward, how = _count(model, candidates, groups)
+    except ValueError as error:
+        raise ValueError(f"{source.name}: {error}") from error
+    example = candidates[0]
+    sample = {
+        stream: InputLengths([example.lengths.get(stream) or example.arguments[name].numel() // ROWS], 1)
+        for stream, name in example.streams.items()
+    }
+    table = module_info.token_table(model)
+    return ModelSize(parameters, terms, forward, sample, how, _idle_parameters(model), math.prod(table), trained)

@@ -3,15 +3,17 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from ...flops.conventions import CONVENTIONS, Convention
-from ...flops.cost import CostModel, Term, merged, text_batch
+from ...flops.cost import Batch, CostModel, InputLengths, Term, merged, text_batch
 from ...flops.formula import Architecture, terms_of
 
 SECONDS_A_DAY = 86_400
+SCORES = "attention scores"
 _MULTIPLES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 
 
@@ -20,38 +22,48 @@ class ModelSize:
     """By group of modules: embedding, attention, mlp, experts, head and so on."""
 
     parameters: Mapping[str, int]  # a tied table stands under "embedding" alone
-    terms: Mapping[str, list[Term]]
+    terms: Mapping[str, list[Term]]  # of a training step
+    forward: list[Term]
+    sample: Batch
+    source: str
     idle_parameters: int  # of the experts that a token is not sent to
     token_table: int
-    source: str
-    forward_only: tuple[Term, ...] = ()  # those of the terms that have no backward
+    trainable_parameters: int
 
     @property
     def non_embedding_parameters(self) -> int:
         return sum(count for group, count in self.parameters.items() if group not in ("embedding", "head"))
 
-    def cost_model(self) -> CostModel:
-        terms = merged(term for group in self.terms.values() for term in group)
-        return CostModel(terms, self.source, self.token_table, self.non_embedding_parameters - self.idle_parameters)
+    def cost_model(self, terms: Iterable[Term]) -> CostModel:
+        core = self.non_embedding_parameters - self.idle_parameters
+        return CostModel(merged(terms), self.source, self.token_table, core)
 
 
-def sizing_of(architecture: Architecture) -> ModelSize:
-    parameters, terms = defaultdict[str, int](int), defaultdict[str, list[Term]](list)
+def sizing_of(architecture: Architecture, seq_length: int) -> ModelSize:
+    parameters, terms, forward = defaultdict[str, int](int), defaultdict[str, list[Term]](list), []
     for part in (architecture.embedding, *architecture.core, architecture.head):
         parameters[part.group] += part.parameters
         for term in terms_of([part]):
-            terms["attention scores" if term.unit == "pair" else part.group].append(term)
+            terms[SCORES if term.unit == "pair" else part.group].append(term)
+            forward.append(term if part.forward_only else replace(term, flops=term.flops // 3))
     parameters["head"] -= architecture.tied * architecture.token_table
-    idle = sum(part.idle for part in architecture.core)
-    forward_only = terms_of(part for part in architecture.core if part.forward_only)
-    return ModelSize(parameters, terms, idle, architecture.token_table, "formula", forward_only)
+    idle, total = sum(part.idle for part in architecture.core), sum(parameters.values())
+    sample = text_batch([seq_length])
+    return ModelSize(parameters, terms, forward, sample, "formula", idle, architecture.token_table, total)
 
 
-def batch_figures(sizing: ModelSize, batch_size: int, seq_length: int, convention: Convention) -> dict[str, Any]:
-    one, cost = text_batch([seq_length]), sizing.cost_model()
-    by_convention = {name: batch_size * cost.flops(one, each) for name, each in CONVENTIONS.items()}
-    training, total = by_convention[convention.name], sum(sizing.parameters.values())
-    forward = (training + 2 * batch_size * CostModel(sizing.forward_only, sizing.source).flops(one, convention)) // 3
+def batch_figures(sizing: ModelSize, batch_size: int, convention: Convention) -> dict[str, Any]:
+    def of_batch(cost: CostModel, each: Convention = convention) -> int:
+        """A few products, such as those that make a table of positions, run once for the whole batch."""
+        two = {stream: InputLengths(2 * list(own.lengths), 2) for stream, own in sizing.sample.items()}
+        first = cost.flops(sizing.sample, each)
+        return first + (batch_size - 1) * (cost.flops(two, each) - first)
+
+    cost, total = sizing.cost_model(chain(*sizing.terms.values())), sum(sizing.parameters.values())
+    by_convention = {name: of_batch(cost, each) for name, each in CONVENTIONS.items()}
+    # What a convention bills beside the products, it bills at 6 FLOPs a weight, of which the forward's are 2.
+    forward_cost, billed = sizing.cost_model(sizing.forward), of_batch(sizing.cost_model(()))
+    forward = of_batch(forward_cost) - billed + billed // 3
     modules = {}
     for group in dict.fromkeys([*sizing.parameters, *sizing.terms]):
         count, outside = sizing.parameters.get(group, 0), group in ("embedding", "head")
@@ -59,18 +71,17 @@ def batch_figures(sizing: ModelSize, batch_size: int, seq_length: int, conventio
         own = CostModel(
             merged(sizing.terms.get(group, ())), sizing.source, sizing.token_table * (group == "embedding"), core
         )
-        modules[group] = {"parameters": count, "training_flops": batch_size * own.flops(one, convention)}
+        modules[group] = {"parameters": count, "training_flops": of_batch(own)}
     return {
-        "batch_size": batch_size,
-        "seq_length": seq_length,
         "convention": convention.name,
         "flops_source": sizing.source,
         "forward_flops": forward,
         "macs": forward // 2,
-        "training_flops": training,
+        "training_flops": by_convention[convention.name],
         "parameters": total,
         "non_embedding_parameters": sizing.non_embedding_parameters,
         "active_parameters": total - sizing.idle_parameters,
+        "trainable_parameters": sizing.trainable_parameters,
         "modules": modules,
         "conventions": by_convention,
     }
@@ -95,27 +106,29 @@ def peak_of(device: str) -> float:
 
 
 def run_figures(
-    flops_per_token: float,
-    tokens: float | None,
-    tokens_per_second: float | None,
+    unit: str,
+    flops_each: float,
+    count: float | None,
+    count_a_second: float | None,
     device: str | None,
     devices: int,
     mfu: float | None,
 ) -> dict[str, float]:
-    if mfu is not None and not 0 < mfu <= 1:
+    """`unit` is "tokens" or "samples"."""
+    if mfu is not None and not 1e-9 < mfu <= 1:
         raise ValueError(f"--mfu must be a share above 0 and at most 1, such as 0.4, not {mfu}")
-    if mfu is not None and tokens_per_second is not None:
-        raise ValueError("give --mfu or --tokens-per-second, since each follows from the other")
-    if device is None and (mfu is not None or tokens_per_second is not None):
-        raise ValueError("--mfu and --tokens-per-second need --device")
+    if mfu is not None and count_a_second is not None:
+        raise ValueError(f"give --mfu or --{unit}-per-second, since each follows from the other")
+    if device is None and (mfu is not None or count_a_second is not None):
+        raise ValueError(f"--mfu and --{unit}-per-second need --device")
     figures, rate = {}, math.nan
     if device is not None:
         peak = figures["peak_flops_per_second"] = peak_of(device) * devices
-        if mfu is not None or tokens_per_second is not None:
-            rate = mfu * peak if mfu is not None else (tokens_per_second or 0) * flops_per_token
-            figures |= {"mfu": rate / peak, "tokens_per_second": rate / flops_per_token}
-    if tokens is not None:
-        total = tokens * flops_per_token
+        if mfu is not None or count_a_second is not None:
+            rate = mfu * peak if mfu is not None else (count_a_second or 0) * flops_each
+            figures |= {"mfu": rate / peak, f"{unit}_per_second": rate / flops_each}
+    if count is not None:
+        total = count * flops_each
         figures |= {"total_flops": total, "petaflops_days": total / 1e15 / SECONDS_A_DAY}
         if not math.isnan(rate):
             figures |= {"gpu_hours": total / rate * devices / 3600, "days": total / rate / SECONDS_A_DAY}
