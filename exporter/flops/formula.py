@@ -56,7 +56,8 @@ def _family_of(config: Mapping[str, Any]) -> tuple[Family, ConfigView]:
         raise ValueError(f"config field model_type must name the model's family, not {model_type!r}")
     values = config
     if config.get("text_config") is not None:
-        text = load_config(config["text_config"]) if not isinstance(config["text_config"], str) else {}
+        is_config = not isinstance(config["text_config"], str | list | int | float)
+        text = load_config(config["text_config"]) if is_config else {}
         values = {"tie_word_embeddings": config["tie_word_embeddings"]} if "tie_word_embeddings" in config else {}
         values = {**text, **values}
         model_type = model_type if model_type in SAME_AS else str(text.get("model_type", model_type))

@@ -40,7 +40,7 @@ def test_the_modules_add_up(command, convention):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["mixtral", "gpt2", "phi", "cohere2", "granitemoe", "opt", "bloom", "deepseek_v2"]
+    "model_type", ["mixtral", "gpt2", "phi", "cohere2", "granitemoe", "opt", "bloom", "deepseek_v2", "openai-gpt"]
 )
 def test_against_the_real_model_in_or_out_of_the_table(command, model_type):
     config = tiny_config(model_type)
@@ -48,7 +48,7 @@ def test_against_the_real_model_in_or_out_of_the_table(command, model_type):
     model = hf.AutoModelForCausalLM.from_config(config, **EAGER)
     figures = command.json("flops", ".", "--seq-length", 24, "--convention", "full")
     counted = executed_flops(lambda: model(input_ids=tokens(1, 24, 500)).logits.sum().backward())
-    assert figures["training_flops"] == pytest.approx(counted, rel=0.001)
+    assert figures["training_flops"] == pytest.approx(counted, rel=0.001) and figures["flops_source"] != "estimate"
     outside = {p for module in model.modules() if "Embedding" in type(module).__name__ for p in module.parameters()}
     outside |= set(model.get_output_embeddings().parameters())
     routed = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name)

@@ -24,8 +24,8 @@ def _from_transformers(source: ModelSource, trust_remote_code: bool) -> Any:
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(source.name, trust_remote_code=trust_remote_code)
-    config.pad_token_id = getattr(config, "pad_token_id", None) or 0  # a classifier takes no batch without one
     if for_task := _CLASS_FOR_TASK.get(str((source.adapter or {}).get("task_type"))):
+        config.pad_token_id = getattr(config, "pad_token_id", None) or 0  # a classifier takes no batch without one
         return getattr(transformers, for_task).from_config(config, trust_remote_code=trust_remote_code)
     own_class = getattr(transformers, (config.architectures or [""])[0], None)
     if isinstance(own_class, type) and issubclass(own_class, transformers.PreTrainedModel):

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
@@ -80,13 +81,15 @@ def _terms_from_modules(model: nn.Module, example: Example) -> tuple[Terms, list
     return {"all": list(training.terms)}, list(forward.terms), training.source
 
 
-def _count(model: nn.Module, candidates: list[Example], groups: dict[int, str]) -> tuple[Terms, list[Term], str]:
+def _count(
+    model: nn.Module, candidates: list[Example], groups: dict[int, str], fake: AbstractContextManager[object]
+) -> tuple[Terms, list[Term], str]:
     """The table knows patterns of attention that a short trace cannot show, so it comes first where it applies."""
     is_text, problems = takes_text_alone(model), []
     if not (is_text and ModuleTreeCounter(model, candidates[0].streams, known_architecture(model)).exact):
         for example in candidates:
             try:
-                with private_api.fake_tensors():
+                with fake:
                     return *_traced_terms(model, example, groups), "trace"
             except Exception as error:
                 problems.append(str(error)[:200] or type(error).__name__)
@@ -118,10 +121,11 @@ def sizing_by_building(source: ModelSource, sizes: Sizes, trust_remote_code: boo
         parameters[owners[id(parameter)]] += parameter.numel()
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
-    candidates = examples(model, sizes, source.is_diffusers)
+    with (fake := private_api.fake_tensors()):  # transformers skips its checks of values for such tensors
+        candidates = examples(model, sizes, source.is_diffusers)
     sizes.check_all_used()
     try:
-        terms, forward, how = _count(model, candidates, groups)
+        terms, forward, how = _count(model, candidates, groups, fake)
     except ValueError as error:
         raise ValueError(f"{source.name}: {error}") from error
     example = candidates[0]
