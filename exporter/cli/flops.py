@@ -40,7 +40,8 @@ def _sizing(source: ModelSource, sizes: Sizes, trust_remote_code: bool) -> Model
     # The table describes a language model with its head. A tower or another head changes the counts.
     classes = config.get("architectures") or ["CausalLM"]
     is_language_model = "dim_model" in config or str(classes).strip("[]'").endswith(_LANGUAGE_MODELS)
-    if is_language_model and not ("vision_config" in config or source.is_diffusers or source.adapter is not None):
+    is_other = "vision_config" in config or source.is_diffusers or source.is_timm
+    if is_language_model and not is_other and source.adapter is None:
         with suppress(UnknownModelError):
             sizing = sizing_of(architecture_of(config), sizes.take("seq_length", DEFAULT_SEQ_LENGTH))
             sizes.check_all_used()

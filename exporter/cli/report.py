@@ -58,6 +58,8 @@ def report(
     with progress("Reading event files", len(files)) as advance:
         times = step_times(files, tag, advance)
     seconds = times.settled_seconds()
+    if len(folders := {file.parent for file in files}) > 1:
+        note(f"the logs of {len(folders)} folders are read as one run with restarts. If they are not, name one folder")
     if times.is_by_clock:
         clock = f"step times come from the events' own clock, by when {times.tag!r} was logged"
         note(f"the logs have no tag {DEFAULT_TAG!r}, so {clock}. They include evaluation and checkpoints")

@@ -1,6 +1,7 @@
 """The private torch APIs that the agent calls. The private functions that it patches are named in the adapters."""
 
 import functools
+import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -135,6 +136,8 @@ def is_vectorised() -> bool:
 
 
 def fake_tensors() -> AbstractContextManager[object]:
+    """It also stops torch from logging a traceback for each error of shapes, which is raised all the same."""
+    logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     mode: AbstractContextManager[object] = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
     return mode
 

@@ -10,6 +10,7 @@ import transformers as hf
 
 from tests.support.models import llama, tokens
 from tests.support.planned import witnessed
+from tests.support.processes import cli
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 WHISPER = {"vocab_size": 99, "d_model": 32, "num_mel_bins": 8, "max_source_positions": 50, "max_target_positions": 20}
@@ -129,6 +130,7 @@ def test_lora_by_its_rank_or_from_its_folder(command, make, flags, targets, argu
     [
         ("SequenceClassification", peft.LoraConfig(task_type="SEQ_CLS", rank_pattern={"q_proj": 2})),
         ("CausalLM", peft.LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"], init_lora_weights="pissa")),
+        ("SequenceClassification", peft.LoraConfig(modules_to_save=["score"])),
         ("CausalLM", peft.IA3Config(task_type="CAUSAL_LM")),
     ],
 )
@@ -164,6 +166,17 @@ def test_a_run_of_images_is_planned_in_samples(command):
 def test_a_size_that_does_not_fit_is_named(command, make, flags, named):
     make().save_pretrained(".")
     assert named in command.error("flops", ".", *flags)
+
+
+def test_a_model_too_deep_to_build(command):
+    Path("config.json").write_text(json.dumps({"model_type": "efficientnet", "depth_coefficient": 1e9}))
+    assert "20,000 modules" in command.error("flops", ".")
+
+
+def test_a_forward_that_fails_prints_no_traceback(tmp_path):
+    vit().save_pretrained(tmp_path)
+    done = cli("flops", tmp_path, "--image-size", 3, check=False)
+    assert done.stderr.count("\n") == 1 and "at these sizes" in done.stderr
 
 
 def test_an_adapter_whose_base_is_elsewhere(command):

@@ -50,6 +50,7 @@ def test_responses_are_scored_in_input_order_at_any_batch_size(scores, judge, ba
     [
         ("data.json", json.dumps(ALPACA, indent=2)),
         ("data.json", lines(ALPACA)),
+        ("data.json", lines({"prompt": prompt, "completion": response} for prompt, response in PAIRS)),
         ("DATA.JSONL", "\ufeff\r\n" + lines(ALPACA).replace("\n", "\r\n\r\n") + "\r\n"),
         (
             "data.json",

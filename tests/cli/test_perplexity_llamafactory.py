@@ -23,7 +23,7 @@ CASES = {
     "the defaults": {"max_samples": 2},
     "prompts too": {"dataset": "history", "cutoff_len": 48, "train_on_prompt": True},
     "tags and broken turns": {"dataset": "tagged", "cutoff_len": 96},
-    "openai": {"dataset": "openai"},
+    "tool_calls": {"dataset": "openai,unread calls"},
     "drawn": {"dataset": "drawn", "cutoff_len": 32},
     "pairs": {"dataset": "dpo_en_demo", "stage": "rm", "cutoff_len": 128, "max_samples": 6},
     "packed": {"dataset": "c4_demo", "stage": "pt", "cutoff_len": 256, "max_samples": 20},
@@ -49,20 +49,21 @@ def write_data(folder):
         [("me", said[0]), ("me", said[2])],
         [("me", said[0]), ("it", ""), ("me", said[2]), ("it", said[1])],
     ]
-    tagged = [{"talk": [{"who": who, "says": says} for who, says in turns]} for turns in conversations]
+    tagged = [{"talk": [{"who": who, "says": says} for who, says in turns], "tools": "[]"} for turns in conversations]
     tagged *= 16  # a worker of LLaMA-Factory's fails if it gets only broken records
     tags = {"role_tag": "who", "content_tag": "says", "user_tag": "me", "assistant_tag": "it", "system_tag": "sys"}
     tags |= {"function_tag": "call", "observation_tag": "seen"}
     calls = [{"type": "function", "function": {"name": "tides", "arguments": "{}"}}] * 2
-    openai = [{"who": "me", "says": said[0]}, {"who": "it", "says": "", "tool_calls": calls}]
+    openai = [{"who": "me", "says": said[0]}, {"who": "it", "says": "Let me see.", "tool_calls": calls}]
     openai += [{"who": "seen", "says": "Noon"}, {"who": "seen", "says": "One"}, {"who": "it", "says": said[1]}]
     alpaca = {"columns": {"prompt": "q", "response": "a", "history": "h", "system": "s"}}
-    talk = {"columns": {"messages": "talk"}, "tags": tags}
+    talk = {"columns": {"messages": "talk", "tools": "tools"}, "tags": tags}
     own = {
         "history": (history, alpaca),
         "instructed": (history[1:], alpaca),  # with no system message, the two templates supply different ones
         "tagged": (tagged, {"formatting": "sharegpt", **talk}),
-        "openai": ([{"talk": openai}], {"formatting": "openai", **talk}),
+        "unread calls": ([{"talk": openai[:2], "tools": ""}], {"formatting": "sharegpt", **talk}),
+        "openai": ([{"talk": openai, "tools": ""}], {"formatting": "openai", **talk}),
     }
     entries = json.loads((folder / "dataset_info.json").read_text())
     for name, (records, entry) in own.items():
@@ -120,6 +121,8 @@ def test_what_cannot_be_matched_is_said(command, folder):
     assert "'images'" in command.error(*job, "--dataset", "mllm_demo")
     assert "--cutoff_len" in command.error(*job, "--dataset", "lines", "--stage", "pt")
     assert "--template alpaca" in command(*job, "--dataset", "history", "--template", "alpaca").err
+    Path("broken.jsonl").write_text(lines([{"messages": [{"role": "user", "content": "Hello?"}]}]))
+    assert "alternate" in command.error(*job, "broken.jsonl")
     assert "tagged.jsonl, line 2" in command(*job, "--dataset", "tagged").err
 
 

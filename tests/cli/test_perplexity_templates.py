@@ -111,20 +111,27 @@ def test_a_template_that_writes_earlier_responses_differently(tokenizer, name, e
     assert scored_text(tokenizer, name, {"messages": turns}) == [earlier, last]
 
 
-def test_calls_as_openai_and_sharegpt_save_them(tokenizer):
+@pytest.mark.parametrize(
+    ("name", "written"), [("qwen3_coder", "<parameter=port>\nHull"), ("llama3_1", '{"port": "Hull"}')]
+)
+def test_calls_as_openai_and_sharegpt_save_them(tokenizer, name, written):
     standard = {"messages": [user("When?"), call({"port": "Hull"})], "tools": TOOLS}
     openai = {"messages": [user("When?"), call('{"port": "Hull"}')], "tools": TOOLS}
     as_text = json.dumps({"name": "tides", "arguments": {"port": "Hull"}})
     turns = [{"from": "human", "value": "When?"}, {"from": "function_call", "value": as_text}]
     sharegpt = {"conversations": turns, "tools": json.dumps([TIDES])}
-    found = [scored_text(tokenizer, "qwen3_coder", record) for record in (standard, openai, sharegpt)]
-    assert found[0] == found[1] == found[2] and "<parameter=port>\nHull" in found[0][0]
+    found = [scored_text(tokenizer, name, record) for record in (standard, openai, sharegpt)]
+    assert found[0] == found[1] == found[2] and written in found[0][0]
 
 
 def test_what_a_template_does_not_write_is_named(tokenizer):
     notes, record = [], {"messages": [user("When?"), assistant("Noon.", thinking="Hm.")], "tools": TOOLS}
     assert scored_text(tokenizer, "smollm2", record, notes=notes) == ["Noon.<|im_end|>\n"]
     assert len(notes) == 2 and "'thinking'" in notes[0] and "'tools'" in notes[1]
+    scored_text(
+        tokenizer, "llama3_1", {"messages": [user("When?"), call({}) | {"content": "Let me see."}]}, notes=notes
+    )
+    assert "also calls a tool" in notes[2]
     with pytest.raises(ValueError, match=r"here: .* 'tool_calls'"):
         scored_text(tokenizer, "smollm2", {"messages": [user("When?"), call({})]})
 
@@ -163,6 +170,14 @@ def test_ten_times_the_turns_is_ten_times_the_work(tokenizer, exchange):
 
     tokenizer.chat_template = template("qwen3")
     assert work(100) < 11 * work(10)
+
+
+def test_turns_far_past_the_cutoff_are_not_written_and_change_nothing(tokenizer):
+    exchange = [user("Go on. " * 9), assistant("Yes. " * 9, reasoning_content="Hm.")]
+    tokenizer.chat_template = template("qwen3")
+    few, many = Counting(tokenizer), Counting(tokenizer)
+    found = [scored_text(own, "qwen3", {"messages": exchange * count}, 100) for own, count in ((few, 3), (many, 3000))]
+    assert found[0] == found[1] and "think" not in "".join(found[0]) and many.written < 10 * few.written
 
 
 @pytest.mark.parametrize("is_fast", [True, False])

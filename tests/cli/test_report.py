@@ -135,6 +135,15 @@ def test_the_events_clock_leaves_out_warm_up_and_the_gap_of_a_restart(command):
     assert figures["step_time_source"] == "event clock" and "own clock" in command(*JOB).err
 
 
+def test_of_two_runs_in_one_folder_the_clock_times_the_later(command):
+    Path("config.json").write_text(json.dumps(T))
+    for version, steps, seconds in ((0, range(0, 500, 50), 1), (1, range(0, 50, 10), 7)):
+        with SummaryWriter(f"logs/version_{version}") as writer:
+            for step in steps:
+                writer.add_scalar("loss", 1, step, walltime=1000 + 1000 * version + seconds * step)
+    assert command.json(*JOB)["step_seconds"] == 7 and "2 folders" in command(*JOB).err
+
+
 def train_with_hf(tick):
     class Clock(hf.TrainerCallback):
         def on_step_end(self, *arguments, **options):
@@ -156,6 +165,9 @@ def train_with_lightning(tick):
             self.log("train_loss", loss := self.layer(batch).sum())
             return loss
 
+        def validation_step(self, batch):
+            self.log("val_loss", self.layer(batch).sum(), on_step=True)
+
         def on_before_optimizer_step(self, optimizer):
             tick()
 
@@ -164,7 +176,7 @@ def train_with_lightning(tick):
 
     options = {"max_epochs": 1, "accumulate_grad_batches": 2, "log_every_n_steps": 2, "enable_checkpointing": False}
     trainer = lightning.Trainer(default_root_dir="logs", accelerator="cpu", **options)
-    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(24, 2)))
+    trainer.fit(Model(), *[torch.utils.data.DataLoader(torch.ones(24, 2))] * 2)
 
 
 @pytest.mark.parametrize("train", [train_with_hf, train_with_lightning])

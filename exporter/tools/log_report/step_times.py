@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 DEFAULT_TAG = "train_step_timing in s"  # NeMo's
+_OF_EVALUATION = re.compile(r"(?i)(?<![a-z])(val|valid|validation|eval|test|predict)(?![a-z])")  # may count its batches
 
 
 class Stretch(NamedTuple):
@@ -92,22 +94,28 @@ def _by_value(tag: str, logged: list[_Logged]) -> StepTimes:
 
 
 def _by_clock(logged: dict[str, list[_Logged]]) -> StepTimes | None:
-    """The tag that was logged at the most steps is training's. Time between two files is a restart, and is left out."""
+    """By the training tag that was logged at the most steps. Time between two files is a restart, and is left out."""
 
-    def merit(tag: str) -> tuple[int, int]:
+    def merit(tag: str) -> tuple[bool, int, int]:
         steps = {each.step for each in logged[tag]}
-        return len(steps), -max(steps)  # a twin may be plotted against samples or tokens
+        return (
+            not _OF_EVALUATION.search(tag),
+            len(steps),
+            -max(steps),
+        )  # a twin may be plotted against samples or tokens
 
     if not logged:
         return None
     events = logged[tag := max(logged, key=merit)]
     firsts = events[:1] + [now for last, now in pairwise(events) if (last.file, last.step) != (now.file, now.step)]
-    latest = {
-        now.step: Stretch(now.step - last.step, (now.wall_time - last.wall_time) / (now.step - last.step))
-        for last, now in sorted(pairwise(firsts), key=lambda pair: pair[1].wall_time)
-        if last.file == now.file and last.step < now.step and 0 <= now.wall_time - last.wall_time < math.inf
-    }
-    return StepTimes([stretch for _, stretch in sorted(latest.items())], tag, True) if latest else None
+    kept: list[tuple[int, Stretch]] = []  # each with its last step
+    for last, now in sorted(pairwise(firsts), key=lambda pair: pair[1].wall_time):
+        steps, seconds = now.step - last.step, now.wall_time - last.wall_time
+        if last.file == now.file and steps > 0 and 0 <= seconds < math.inf:
+            while kept and kept[-1][0] > last.step:  # a restart, or a new run, went back before these
+                kept.pop()
+            kept.append((now.step, Stretch(steps, seconds / steps)))
+    return StepTimes([stretch for _, stretch in kept], tag, True) if kept else None
 
 
 def step_times(files: list[Path], tag: str | None, advance: Callable[[int], None]) -> StepTimes:

@@ -4,12 +4,13 @@ import json
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 CALL = "function_call"  # ShareGPT's role for a response whose content is a tool call in JSON
 RESPONSE_ROLES = ("assistant", CALL)
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool", "function": "tool"}
+_ROLES["ipython"] = "tool"  # in Llama 3.1
 _ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool", CALL)}
 _ROLE_TAGS = {
     "user_tag": "user",
@@ -32,11 +33,15 @@ class Chat:
     rejected: list[Message] | None = None  # of a preference pair: what stands in place of the messages from there
 
 
+def _is_text_parts(value: Any) -> TypeGuard[list[dict[str, Any]]]:
+    return isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value)
+
+
 def text_field(record: Mapping[str, Any], name: str, required: bool = True) -> str:
     value = record.get(name)
     if value is None and not required:
         return ""
-    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
+    if _is_text_parts(value):
         return "".join(text_field(part, "text") for part in value)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(f"the field {name!r} is missing" if value is None else f"the field {name!r} must be text")
@@ -63,6 +68,16 @@ def tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
     return calls
 
 
+def text_and_calls(content: str) -> tuple[str, list[dict[str, Any]]]:
+    """Of a `CALL` message. Its JSON may follow some reasoning, or stand in <tool_call> tags."""
+    before, opened, rest = content.partition("<tool_call>")
+    if not opened:
+        rest = content.rpartition("</think>")[2].lstrip()
+        before = content.removesuffix(rest) if "</think>" in content else ""
+    listed, _, after = rest.partition("</tool_call>")
+    return before + after, tool_calls(listed, CALL)
+
+
 def _message(turn: Any, tags: Mapping[str, str]) -> Message:
     if not isinstance(turn, dict):
         raise ValueError("each message must be an object")
@@ -78,8 +93,9 @@ def _message(turn: Any, tags: Mapping[str, str]) -> Message:
     for key in ("tool_calls", CALL):
         if calls := others.pop(key, None):
             others["tool_calls"] = tool_calls(calls, key)
-    if role in ("tool", CALL) and isinstance(turn.get(content_key), dict):
-        content = json.dumps(turn[content_key], ensure_ascii=False)
+    given = turn.get(content_key)
+    if role in ("tool", CALL) and isinstance(given, dict | list) and not _is_text_parts(given):
+        content = json.dumps(given, ensure_ascii=False)
     else:
         content = text_field(turn, content_key, required=content_key not in turn and "tool_calls" not in others)
     return {**others, "role": role, "content": content}
@@ -108,8 +124,8 @@ def _options(record: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(options, dict):
         raise ValueError("the field 'chat_template_kwargs' must be an object")
     for name, usual in (("functions", "tools"), ("tools", "tools"), ("documents", "documents")):
-        if record.get(name) and (found := _objects(record[name], name)):
-            options = {**options, usual: found}
+        if record.get(name) not in (None, ""):
+            options = {**options, usual: _objects(record[name], name)}
     return options
 
 
@@ -120,17 +136,20 @@ def chat_of(record: Mapping[str, Any], tags: Mapping[str, str], is_pair: bool) -
             raise ValueError(f"the field {name!r} cannot be scored; only text can")
     system = text_field(record, "system", required=False)
     messages: list[Message] = [{"role": "system", "content": system}] if system else []
-    if "instruction" in record:
+    has_turns = "messages" in record or "conversations" in record
+    if record.get("instruction") is not None or ("instruction" in record and not has_turns):
         messages += _alpaca_prompt(record)
         if not is_pair and ("output" in record or not record.get("chosen")):
             messages.append({"role": "assistant", "content": text_field(record, "output")})
-    elif "messages" in record or "conversations" in record:
+    elif has_turns:
         turns = record.get("messages") or record.get("conversations") or []
         if not isinstance(turns, list):
             raise ValueError("the messages must be a list")
         messages += [_message(turn, tags) for turn in turns]
-    elif is_pair and "prompt" in record:
+    elif "prompt" in record and ("completion" in record or "chosen" in record):
         messages += _messages(record, "prompt", tags, "user")
+        if not is_pair and "completion" in record:
+            return Chat(messages + _messages(record, "completion", tags, "assistant"), _options(record), len(messages))
     elif not (is_pair and isinstance(record.get("chosen"), list)):
         raise ValueError("it has no 'instruction', 'conversations' or 'messages'; for plain text use --stage pt")
     if not is_pair:

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
@@ -29,6 +29,20 @@ def encoded(place: str, ids: list[int], wanted: list[bool]) -> Encoded:
     scored = [is_wanted and index > 0 for index, is_wanted in enumerate(wanted)]
     length = max((index + 1 for index, is_scored in enumerate(scored) if is_scored), default=0)
     return Encoded(place, ids[:length], scored[:length])
+
+
+def shortened(chat: Chat, cutoff: int) -> Chat:
+    """Without the exchanges far past the cutoff, since some templates take quadratic time.
+
+    The last one stays, so that the earlier ones are still written as history. A word is at least one token.
+    """
+    questions, words = [index for index, turn in enumerate(chat.messages) if turn["role"] == "user"], 0
+    for index, turn in enumerate(() if chat.rejected or chat.scored_from else chat.messages):
+        if turn["role"] == "user" and words > 2 * (cutoff + SPARE_TOKENS):
+            return replace(chat, messages=chat.messages[:index] + chat.messages[questions[-1] :])
+        if turn["role"] in ("user", "assistant") and "tool_calls" not in turn:  # which every template writes
+            words += len(turn["content"].rpartition("</think>")[2].split(maxsplit=cutoff))
+    return chat
 
 
 @contextmanager
@@ -65,7 +79,7 @@ class Encoder:
     def _conversation(self, chat: Chat) -> tuple[list[int], list[bool]]:
         if not chat.messages:
             return [], []
-        responses = Responses(self._template, self._template.prepared(chat))
+        responses = Responses(self._template, self._template.prepared(shortened(chat, self._cutoff)))
         has_offsets = self._tokenizer.is_fast
         length, tokens = self._beginning(responses.text, add_special_tokens=False, return_offsets_mapping=has_offsets)
         ids, ends = tokens["input_ids"][: self._cutoff], [end for _, end in tokens.get("offset_mapping", ())]

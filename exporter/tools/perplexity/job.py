@@ -48,7 +48,7 @@ class Job:
             read_samples(dataset, self.stage, self.note, self.as_llamafactory) for dataset in datasets
         ]
         if self.as_llamafactory:
-            each = llamafactory.drawn(zip(datasets, each, strict=True))
+            each = llamafactory.drawn(zip(datasets, each, strict=True), self.note)
         return [sample for samples in each for sample in islice(samples, self.max_samples)]
 
     def encode(
@@ -83,6 +83,10 @@ class Job:
             else:
                 skipped.append(sample.place)
             advance(1)
+        if not found:
+            raise ValueError(
+                f"in no sample do prompts and responses alternate, as LLaMA-Factory needs: {some_of(skipped)}"
+            )
         if skipped:
             self.note(f"{len(skipped)} sample(s) are skipped, since their turns do not alternate: {some_of(skipped)}")
         return found

@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import chain, islice, pairwise
 from typing import Any
 
-from .chats import CALL, RESPONSE_ROLES, Chat, Message, tool_calls
+from .chats import CALL, REASONING_FIELDS, RESPONSE_ROLES, Chat, Message, text_and_calls
 from .datasets import Dataset
-from .encoding import Encoded, encoded, naming
+from .encoding import Encoded, encoded, naming, shortened
 from .responses import Responses
 from .samples import Note, Sample
 from .templates import PlainTemplate, Template, TokenizerTemplate, fields_beside_text
@@ -26,7 +26,7 @@ _NO_THINKING = "detailed thinking off"
 Part = list[str | int]  # texts that are tokenized apart, and the ids of single tokens
 
 
-def drawn(datasets: Iterable[tuple[Dataset, Iterable[Sample]]]) -> Iterator[Iterable[Sample]]:
+def drawn(datasets: Iterable[tuple[Dataset, Iterable[Sample]]], note: Note) -> Iterator[Iterable[Sample]]:
     """The samples of each data set, drawn at random if it has a `num_samples`."""
     from numpy.random import RandomState
 
@@ -37,19 +37,26 @@ def drawn(datasets: Iterable[tuple[Dataset, Iterable[Sample]]]) -> Iterator[Iter
             chosen = list(random.permutation(len(every))[: dataset.num_samples])
             chosen += list(random.choice(len(every), dataset.num_samples - len(chosen)))
             samples = [every[index] for index in chosen]
-        yield map(_as_from_openai_format, samples) if dataset.formatting == "openai" else samples
+        yield (_as_from_openai_format(each, note) for each in samples) if dataset.formatting == "openai" else samples
 
 
-def _as_from_openai_format(sample: Sample) -> Sample:
-    """Its reader of that format turns thinking off in the system message, unless there are tools."""
+def _as_from_openai_format(sample: Sample, note: Note) -> Sample:
+    """Its reader of that format keeps only the calls of a response that has any, and turns thinking off."""
     if isinstance(chat := sample.content, str):
         return sample
     system, messages = _system_and_turns(chat)
+    if any("tool_calls" in turn and any(map(turn.get, ("content", *REASONING_FIELDS))) for turn in messages):
+        note("text and reasoning beside 'tool_calls' are left out, as LLaMA-Factory leaves them out")
     if "tools" in chat.options:
         system += "\n" * bool(system)
     elif not re.search("detailed thinking (on|off)", system):
         system = f"{system}\n{_NO_THINKING}" if system else _NO_THINKING
-    return replace(sample, content=_with(chat, system, messages))
+    return replace(sample, content=_with(chat, system, list(map(_as_call, messages))))
+
+
+def _as_call(turn: Message) -> Message:
+    calls = [call["function"] for call in turn.get("tool_calls", ())]
+    return {"role": CALL, "content": json.dumps(calls)} if calls else turn
 
 
 def _system_and_turns(chat: Chat) -> tuple[str, list[Message]]:
@@ -142,7 +149,7 @@ class LlamaFactoryEncoder:
         ids: list[int] = []
         scored: list[bool] = []
         with naming(sample.place):
-            exchanges, longest = self._exchanges(_with(chat, system, turns)), 0
+            exchanges, longest = self._exchanges(shortened(_with(chat, system, turns), self._cutoff)), 0
             if chat.rejected is not None:  # all before the last response is one prompt, and the longer side is fitted
                 *earlier, last = chain.from_iterable(exchanges)
                 exchanges = iter([(list(chain.from_iterable(earlier)), last)])
@@ -172,10 +179,9 @@ class LlamaFactoryEncoder:
         for name in fields_beside_text(chat):
             if name == "tools":
                 raise ValueError("the field 'tools' is not written under --template default; name the model's own")
-            if name != "tool_calls":
-                self._note(f"the field {name!r} is left out, as LLaMA-Factory's default template leaves it out")
+            self._note(f"the field {name!r} is left out, as LLaMA-Factory leaves it out")
         end, (system, turns) = self._tokenizer.eos_token_id, _system_and_turns(chat)
-        opening: Part = [f"System: {system}", end, "\n"] if system else []
+        opening: Part = [f"System: {system}", end, "\n"] if system or "tools" in chat.options else []
         asked: list[str] = []
         for turn in turns:
             if turn["role"] not in RESPONSE_ROLES:
@@ -188,16 +194,10 @@ class LlamaFactoryEncoder:
 
 def _said(turn: Message) -> str:
     """A response in the default template, where a tool call is an action with its input."""
-    thought, calls = "", turn.get("tool_calls")
-    if not calls and turn["role"] == CALL:
-        thought, opened, rest = turn["content"].partition("<tool_call>")
-        if not opened:
-            thinking, closed, rest = turn["content"].rpartition("\n</think>\n\n")
-            thought = thinking + closed
-        listed, _, after = rest.partition("</tool_call>")
-        thought, calls = thought + after, tool_calls(listed, CALL)
-    if not calls:
+    if turn["role"] != CALL:
         return str(turn["content"])
-    inputs = [json.dumps(call["function"].get("arguments"), ensure_ascii=False) for call in calls]
-    names = [call["function"]["name"] for call in calls]
-    return thought + "\n".join(f"Action: {name}\nAction Input: {own}" for name, own in zip(names, inputs, strict=True))
+    text, calls = text_and_calls(turn["content"])
+    functions = [(call["function"]["name"], call["function"].get("arguments")) for call in calls]
+    return text + "\n".join(
+        f"Action: {name}\nAction Input: {json.dumps(own, ensure_ascii=False)}" for name, own in functions
+    )

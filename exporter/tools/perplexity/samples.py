@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from . import records
-from .chats import Chat, chat_of, text_field
+from .chats import REASONING_FIELDS, Chat, chat_of, text_field
 from .datasets import Dataset
 
 Note = Callable[[str], None]
@@ -62,7 +62,12 @@ def _content(record: Any, dataset: Dataset, stage: str, columns: Mapping[str, st
     if columns is not None:
         record = _renamed(record, dataset, columns, note)
     if stage != "pt":
-        return chat_of(record, dataset.tags, is_pair=stage == "rm")
+        chat = chat_of(record, dataset.tags, is_pair=stage == "rm")
+        for name in filter(record.get, ("tool_calls", *REASONING_FIELDS)):
+            note(f"the field {name!r} is left out where it is a record's, and not a message's")
+        if any(turn.get("weight") == 0 for turn in chat.messages):
+            note("the field 'weight' is ignored, so every response is scored")
+        return chat
     if columns is None or "instruction" not in record:
         return text_field(record, "text")
     return "\n".join(filter(None, (text_field(record, name, required=False) for name in ("instruction", "input"))))

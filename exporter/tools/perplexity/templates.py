@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from .chats import CALL, REASONING_FIELDS, Chat, Message, tool_calls
+from .chats import CALL, REASONING_FIELDS, Chat, Message, text_and_calls
 from .samples import Note
 
 _MESSAGE_FIELDS = ("tool_calls", *REASONING_FIELDS)
@@ -14,7 +14,7 @@ _MESSAGE_FIELDS = ("tool_calls", *REASONING_FIELDS)
 
 def fields_beside_text(chat: Chat) -> list[str]:
     in_messages = [name for name in _MESSAGE_FIELDS if any(turn.get(name) for turn in chat.messages)]
-    return in_messages + [name for name in ("tools", "documents") if name in chat.options]
+    return in_messages + [name for name in ("tools", "documents") if chat.options.get(name)]
 
 
 def _each_message(chat: Chat, change: Callable[[Message], Message]) -> Chat:
@@ -28,12 +28,11 @@ def _with_call_as_text(turn: Message) -> Message:
 def _with_call_as_field(turn: Message) -> Message:
     if turn["role"] != CALL:
         return turn
-    thought, closing, calls = turn["content"].rpartition("</think>")
-    calls = calls.strip().removeprefix("<tool_call>").removesuffix("</tool_call>")
-    return {**turn, "role": "assistant", "content": thought + closing, "tool_calls": tool_calls(calls, CALL)}
+    text, calls = text_and_calls(turn["content"])
+    return {**turn, "role": "assistant", "content": text, "tool_calls": calls}
 
 
-def with_parsed_arguments(turn: Message) -> Message:
+def _with_parsed_arguments(turn: Message) -> Message:
     """OpenAI's format has a call's arguments as JSON in a string."""
     calls = []
     for call in turn.get("tool_calls", ()):
@@ -49,7 +48,14 @@ def _in_standard_form(chat: Chat) -> Chat:
     given = chat.options.get("tools", ())
     tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in given]
     options = {**chat.options, "tools": tools} if tools else chat.options
-    return replace(_each_message(chat, with_parsed_arguments), options=options)
+    return replace(_each_message(chat, _with_parsed_arguments), options=options)
+
+
+def _quotes_arguments(text: str, chat: Chat) -> bool:
+    """Whether a template took the JSON of a call's arguments for text, and wrote it in quotes."""
+    given = (call["function"].get("arguments") for turn in chat.messages for call in turn.get("tool_calls", ()))
+    first = next((each for each in given if isinstance(each, str) and each), None)
+    return first is not None and json.dumps(first, ensure_ascii=False) in text
 
 
 def _without_each_part(chat: Chat) -> Iterator[tuple[str, Chat]]:
@@ -57,6 +63,8 @@ def _without_each_part(chat: Chat) -> Iterator[tuple[str, Chat]]:
         options = {key: value for key, value in chat.options.items() if key != name}
         messages = [{key: value for key, value in turn.items() if key != name} for turn in chat.messages]
         yield f"the field {name!r}", Chat(messages, options)
+    messages = [{**turn, "content": ""} if "tool_calls" in turn else turn for turn in chat.messages]
+    yield "the text of a response that also calls a tool", Chat(messages, chat.options)
     for role in {turn["role"] for turn in chat.messages if turn["content"].strip()} - {"user", "assistant"}:
         messages = [{**turn, "content": "?"} if turn["role"] == role else turn for turn in chat.messages]
         yield f"messages of the role {role!r}", Chat(messages, chat.options)
@@ -91,7 +99,7 @@ class TokenizerTemplate:
         """In a form that the template takes. Says what the template leaves out, and refuses to lose a tool call."""
         knows_calls = "tool_calls" in str(self._tokenizer.chat_template)
         chat = _each_message(chat, _with_call_as_field if knows_calls else _with_call_as_text)
-        if self._standard_form or (text := self._written(chat)) is None:
+        if self._standard_form or (text := self._written(chat)) is None or _quotes_arguments(text, chat):
             chat = _in_standard_form(chat)
             text = self.write(chat.messages, chat.options)
         for part, without in _without_each_part(chat):
@@ -110,7 +118,8 @@ class TokenizerTemplate:
 
     def write(self, messages: list[Message], options: Mapping[str, Any], prompt: bool = False) -> str:
         # The last three come after the record's options, so that a data file cannot bring a template of its own.
-        arguments = {**options, "chat_template": None, "tokenize": False, "add_generation_prompt": prompt}
+        arguments = {name: value for name, value in options.items() if value != []}
+        arguments |= {"chat_template": None, "tokenize": False, "add_generation_prompt": prompt}
         try:
             return str(self._tokenizer.apply_chat_template(messages, **arguments))
         except Exception as error:  # a template can raise anything

@@ -9,6 +9,7 @@ import torch
 
 from ...flops.cost import DECODER, MEDIA, TEXT
 from .sizes import DEFAULT_SEQ_LENGTH, Sizes
+from .source import COUNTED_LIVE
 
 ROWS = 2
 MAX_TRACED_LENGTH = 509  # of text alone, whose cost scales from there; a prime is unlike any of the model's own sizes
@@ -63,9 +64,10 @@ def _media(name: str, config: Any, sizes: Sizes) -> torch.Tensor:
         return _values(config.num_mel_bins, frames)
     if name == "pixel_values":
         frames = [sizes.take("frames", config.num_frames)] if _first(config, "num_frames") else []
-        sides = sizes.take_area("image_size", _first(config, "image_size") or DEFAULT_IMAGE_SIDE)
+        own = _first(config, "image_size") or (_first(config, "pretrained_cfg") or {}).get("input_size")  # or timm's
+        sides = sizes.take_area("image_size", own or DEFAULT_IMAGE_SIDE)
         return _values(*frames, _first(config, "num_channels") or 3, *sides)
-    raise ValueError(f"the shape of this model's {name} is not known; exporter.start() counts it live")
+    raise ValueError(f"the shape of this model's {name} is not known; {COUNTED_LIVE}")
 
 
 def _of_transformers(model: Any, sizes: Sizes) -> Example:
@@ -94,7 +96,8 @@ def _conditions(model: Any, parameters: Any, sizes: Sizes) -> dict[str, Any]:
         config, "encoder_hid_dim", "caption_channels", "joint_attention_dim", "text_dim", "text_embed_dim"
     ) or _first(config, "cross_attention_dim")
     if width and "encoder_hidden_states" in parameters:
-        length = sizes.take("seq_length", CLIP_TEXT_LENGTH if "sample" in parameters else DEFAULT_SEQ_LENGTH)
+        usual = CLIP_TEXT_LENGTH if "sample" in parameters else DEFAULT_SEQ_LENGTH
+        length = sizes.take("seq_length", _first(config, "max_text_seq_length") or usual)
         found |= {"encoder_hidden_states": _values(length, width), "txt_ids": _positions(config, length)}
         if parameters.get("encoder_attention_mask") and parameters["encoder_attention_mask"].default is not None:
             found["encoder_attention_mask"] = _values(length)
@@ -119,7 +122,7 @@ def _of_diffusers(model: Any, sizes: Sizes) -> Iterator[Example]:
     parameters, config = inspect.signature(model.forward).parameters, model.config
     name, channels = next(iter(parameters)), _first(config, "in_channels")
     if not channels or "timestep" not in parameters:
-        raise ValueError(f"{type(model).__name__} is no denoiser whose input is known; exporter.start() counts it live")
+        raise ValueError(f"{type(model).__name__} is no denoiser whose input is known; {COUNTED_LIVE}")
     own = _first(config, "sample_size") or [
         _first(config, f"sample_{side}") or DEFAULT_LATENT_SIDE for side in ("height", "width")
     ]
@@ -129,7 +132,8 @@ def _of_diffusers(model: Any, sizes: Sizes) -> Iterator[Example]:
         shapes = [((count := (height // 2) * (width // 2)), channels)]
         arguments |= {"img_ids": _positions(config, count), "img_shapes": [[(1, height // 2, width // 2)]] * ROWS}
     elif "3D" in type(model).__name__:
-        frames = sizes.take("frames", 1)
+        shown = _first(config, "sample_frames") or 1
+        frames = sizes.take("frames", 1 + (shown - 1) // (_first(config, "temporal_compression_ratio") or 1))
         arguments |= {"num_frames": frames, "height": height, "width": width}
         shapes = [(channels, frames, height, width), (frames, channels, height, width)]
         shapes.append((frames * height * width, channels))

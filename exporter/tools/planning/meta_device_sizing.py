@@ -22,7 +22,7 @@ from .building import build
 from .example_inputs import ROWS, Example, examples, takes_text_alone
 from .plan import SCORES, ModelSize
 from .sizes import Sizes
-from .source import ModelSource
+from .source import COUNTED_LIVE, ModelSource
 
 _GROUPS = (
     ("experts", r"expert"),
@@ -30,7 +30,6 @@ _GROUPS = (
     ("norm", r"norm|(^|\.)ln"),
     ("mlp", r"mlp|ffn|fc\d|feed|dense|\.ff\b"),
 )
-_LIVE = "exporter.start() counts it live"
 
 Terms = dict[str, list[Term]]  # by group
 
@@ -92,9 +91,11 @@ def _count(
                 with fake:
                     return *_traced_terms(model, example, groups), "trace"
             except Exception as error:
-                problems.append(str(error)[:200] or type(error).__name__)
+                problems.append(str(error)[:120] or type(error).__name__)
     if not is_text:
-        raise ValueError(f"its forward does not run without weights at these sizes ({problems[0]}); {_LIVE}")
+        raise ValueError(
+            f"its forward does not run without weights at these sizes ({'; or '.join(problems)}); {COUNTED_LIVE}"
+        )
     return _terms_from_modules(model, candidates[0])
 
 

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...flops.config import MAX_LAYERS, locate, read_config
+from ...flops.config import locate, read_config
 
+COUNTED_LIVE = "exporter.start() counts it as it trains"  # advice for what cannot be counted beforehand
 ADAPTER_FILE = "adapter_config.json"
 # Of a pipeline, the part that is trained.
 _MODEL_FILES = ("config.json", "transformer/config.json", "unet/config.json")
 # Building takes time and memory for each of these, even without weights.
 _LIMITS = (
-    (re.compile(r"(^|_)(layers?|blocks|depths?)$|layers_per_|n_layer"), MAX_LAYERS),
-    (re.compile(r"(^|_)experts$"), MAX_LAYERS),
+    (re.compile(r"(^|_)(layers?|blocks|depths?)$|layers_per_|n_layer"), 1000),
+    (re.compile(r"(^|_)experts$"), 10_000),
     (re.compile(r"^num_(labels|classes)$"), 10**6),
 )
 
@@ -26,6 +27,10 @@ class ModelSource:
     name: str  # as transformers takes it
     config: Mapping[str, Any]
     adapter: Mapping[str, Any] | None  # in the form of PEFT's adapter_config.json
+
+    @property
+    def is_timm(self) -> bool:
+        return "pretrained_cfg" in self.config
 
     @property
     def is_diffusers(self) -> bool:
@@ -44,7 +49,11 @@ def check_counts(config: Mapping[str, Any]) -> None:
 
 def lora(rank: int, targets: str | None) -> dict[str, Any]:
     names = [name.strip() for name in (targets or "all").split(",")]
-    return {"peft_type": "LORA", "r": rank, "target_modules": "all-linear" if names == ["all"] else names}
+    return {
+        "peft_type": "LORA",
+        "r": rank,
+        "target_modules": "all-linear" if names in (["all"], ["all-linear"]) else names,
+    }
 
 
 def adapter_in(name: str) -> dict[str, Any]:
