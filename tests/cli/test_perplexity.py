@@ -131,6 +131,7 @@ def test_only_the_listed_columns_are_used_and_each_once(command, judge):
 def test_tables_give_the_same(command, judge):
     table = pandas.DataFrame(ALPACA)
     table.to_parquet("set.parquet"), table.to_csv("set.csv", index=False, encoding="utf-8-sig", lineterminator="\r\n")
+    Path("set.csv").write_bytes(Path("set.csv").read_bytes() + b",,\r\n \r\n")
     for name in ("set.parquet", "set.csv"):
         command.json("perplexity", judge.folder, name)
         assert json.loads(Path("ppl.json").read_text()) == plain(judge)

@@ -76,7 +76,7 @@ def test_a_restarted_run_with_a_transformers_config(command):
 def test_a_yaml_as_people_save_it(command):
     log("logs", [8])
     clean = command.json(*nemo())
-    nemo(hidden_size="4096", encoder_seq_length="${model.hidden_size}", num_query_groups=None)
+    nemo(hidden_size="4096", encoder_seq_length="${multiply:1,${model.hidden_size}}", num_query_groups=None)
     Path("run.yaml").write_text("\n" + Path("run.yaml").read_text(), encoding="utf-8-sig", newline="\r\n")
     assert command.json("report", "--config", "run.yaml") == clean
 

@@ -52,10 +52,11 @@ def _check_size(contents: bytes) -> None:
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
-def _arithmetic(name: str, first: Any, second: Any) -> Any:
-    if not all(isinstance(each, int | float) and abs(each) <= MAX_NUMBER for each in (first, second)):
+def _arithmetic(name: str, *given: Any) -> Any:
+    numbers = [int(each) if isinstance(each, str) and each.isdecimal() else each for each in given]
+    if len(numbers) != 2 or not all(isinstance(each, int | float) and abs(each) <= MAX_NUMBER for each in numbers):
         raise ValueError(f"{name} takes two numbers of at most {MAX_NUMBER:g}")
-    return RESOLVERS[name](first, second)
+    return RESOLVERS[name](*numbers)
 
 
 class HydraYaml:

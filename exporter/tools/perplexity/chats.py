@@ -151,7 +151,8 @@ def chat_of(record: Mapping[str, Any], tags: Mapping[str, str], is_pair: bool) -
         if not is_pair and "completion" in record:
             return Chat(messages + _messages(record, "completion", tags, "assistant"), _options(record), len(messages))
     elif not (is_pair and isinstance(record.get("chosen"), list)):
-        raise ValueError("it has no 'instruction', 'conversations' or 'messages'; for plain text use --stage pt")
+        wanted = "'instruction', 'conversations' or 'messages'"
+        raise ValueError(f"it has no {wanted}, only {reprlib.repr(list(record))}; for plain text use --stage pt")
     if not is_pair:
         if record.get("chosen") and not (messages and messages[-1]["role"] in RESPONSE_ROLES):
             raise ValueError("its response is in the field 'chosen'; use --stage rm")

@@ -62,10 +62,12 @@ def csv_records(path: Path) -> Records:
     csv.field_size_limit(MAX_FILE_MEBIBYTES * 2**20)
     rows = csv.DictReader(io.StringIO(_text_of(path).lstrip("\n")), strict=True)
     try:
+        rows.fieldnames = [name.strip() for name in rows.fieldnames or ()]
         for row in rows:
             if None in row:
-                raise csv.Error("it has more cells than the first line has names")
-            yield f"{path}, line {rows.line_num}", row
+                raise csv.Error("it has too many cells; the first line must name the columns, with commas between")
+            if any(cell and cell.strip() for cell in row.values()):
+                yield f"{path}, line {rows.line_num}", row
     except csv.Error as error:
         raise ValueError(f"{path}, line {rows.line_num}: not valid CSV ({error})") from error
 

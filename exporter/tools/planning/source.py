@@ -63,7 +63,7 @@ def adapter_in(name: str) -> dict[str, Any]:
 def find_model(name: str, adapter: Mapping[str, Any] | None) -> ModelSource:
     path = locate(name, [*_MODEL_FILES, ADAPTER_FILE])
     config = read_config(path)
-    if "peft_type" not in config:
+    if "peft_type" not in config and path.name != ADAPTER_FILE:
         if adapter is None and Path(name).is_dir() and (beside := path.with_name(ADAPTER_FILE)).exists():
             adapter = read_config(beside)
         return ModelSource(name, config, adapter)
