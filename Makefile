@@ -9,7 +9,7 @@ demo: $(VENV)/.demo
 	$(BIN)/mfu-exporter demo $(if $(STEPS),--steps $(STEPS)) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -43,6 +43,12 @@ def nvml_library(tmp_path_factory):
     return nvml.build(tmp_path_factory.mktemp("nvml"))
 
 
+def pytest_collection_modifyitems(items):
+    """The files that take minutes go first, so that no worker is left alone with one at the end."""
+    slow = ("tests/operations/", "tests/frameworks/", "tests/test_simulated_gpu.py")
+    items.sort(key=lambda item: not item.nodeid.startswith(slow))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
