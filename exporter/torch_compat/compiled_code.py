@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -17,6 +18,8 @@ _C: Any = torch._C
 _compile_events: Any = torch._dynamo.callback
 # Earlier versions do not announce that they compile a backward.
 ANNOUNCES_ALL_COMPILING = hasattr(_compile_events, "CallbackTrigger")
+# As it enters a graph, it then only asks for the stance, and does not call `_maybe_set_eval_frame`.
+_SWITCHES_OFF_UNANNOUNCED = torch.__version__ >= "2.14.0.dev"
 
 
 def _not_from_itself(on_switch: Callable[[bool], None]) -> Callable[[bool], None]:
@@ -50,7 +53,18 @@ def watch_dynamo(patches: Patcher, on_switch: Callable[[bool], None]) -> None:
 
         return set_eval_frame
 
+    def wrap_stance(original: Callable[..., Any]) -> Callable[..., Any]:
+        @dynamo_skip_frame
+        def set_eval_frame(callback: object) -> Any:  # by this name, `switching_frame` knows it
+            if (chosen := original(callback)) is None:
+                on_switch(False)
+            return chosen
+
+        return set_eval_frame
+
     patches.wrap_if_present(torch._dynamo.eval_frame, "_maybe_set_eval_frame", wrap)
+    if _SWITCHES_OFF_UNANNOUNCED:
+        patches.wrap_if_present(torch._dynamo.eval_frame, "_callback_from_stance", wrap_stance)
 
 
 def switching_frame() -> FrameType | None:
@@ -146,6 +160,17 @@ def watch_convolution_backward(patches: Patcher, around: Around) -> None:
         return call
 
     patches.wrap_if_present(torch.ops.aten.convolution_backward.default, "_op", wrap)
+
+
+def show_custom_operators(patches: Patcher) -> None:
+    """From torch 2.14 on, those written in Python skip the C++ dispatcher, and with it the operator log."""
+    for defined in list(getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {}).values()):
+        if getattr(operator := defined._opoverload, "_pyobj_dispatcher", None) is not None:
+            patches.wrap(operator, "_op", partial(_through, operator._cpp_dispatch_handle))
+
+
+def _through(dispatch: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    return dynamo_skip_frame(lambda *args, **kwargs: dispatch(*args, **kwargs))
 
 
 def named_operands(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:

@@ -61,6 +61,7 @@ class Annotator(TorchFunctionMode):
         self._kernel_patches.undo()
         compiled_code.watch_template_kernels(self._kernel_patches, self._around_kernel)
         compiled_code.watch_convolution_backward(self._kernel_patches, self._around_convolution_backward)
+        compiled_code.show_custom_operators(self._kernel_patches)
 
     def end(self) -> None:
         """It may be called more than once."""
