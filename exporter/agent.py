@@ -27,7 +27,10 @@ from .sinks import wanted_sinks
 from .sinks.interface import Sink, Source
 from .torch_compat.private_api import compilations
 
-IMPLAUSIBLE = "MFU reads {:.2f}, above the device's peak. Check peak_flops, peak_dtype and parallelism."
+IMPLAUSIBLE = (
+    "MFU reads {:.2f}, above the device's peak. Check peak_flops, peak_dtype and parallelism. "
+    "If the peak was measured while the machine was busy, `mfu-exporter calibrate` measures it again."
+)
 
 
 def _ended(snapshot: Snapshot, failure: str | None) -> Snapshot:

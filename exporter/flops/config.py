@@ -56,7 +56,8 @@ def locate(name: str, file_names: Sequence[str] = ("config.json",)) -> Path:
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError
     except ImportError:
-        raise ValueError(f"config {name!r} is not a file; to read it as a hub id, install huggingface_hub") from None
+        advice = "to read it as a hub id, install huggingface_hub, or mfu-exporter's `transformers` extra"
+        raise ValueError(f"config {name!r} is not a file; {advice}") from None
     try:
         for each in file_names[:-1]:
             with suppress(EntryNotFoundError):

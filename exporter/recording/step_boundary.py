@@ -17,7 +17,7 @@ from .open_step import OpenStep
 CHECKED_STEP = 2  # by which every model has had its turn
 COMPILING_STEPS = 10  # a step among the first few is also warm-up if it compiled
 NOTHING_SEEN = {
-    "model_not_found": "no module owns the optimizer's parameters, so MFU is absent. Name the model: start(model).",
+    "model_not_found": "no module owns an optimizer's parameters, so MFU is absent. Name the model: start(model).",
     "no_forward_seen": (
         "the model's forward is not visible, so MFU is absent. If it runs as model.forward(), or where its batch "
         "cannot be seen, wrap each step in `with exporter.step(seq_lens=...)`."

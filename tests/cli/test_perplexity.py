@@ -137,6 +137,13 @@ def test_tables_give_the_same(command, judge):
         assert json.loads(Path("ppl.json").read_text()) == plain(judge)
 
 
+def test_a_csv_of_texts_is_lines_unless_it_is_listed(command, judge):
+    flags = (*listed("id,body\n1,Two words\n", "set.csv", columns={"prompt": "body"}), "--stage", "pt")
+    command.json("perplexity", judge.folder, *flags)
+    assert json.loads(Path("ppl.json").read_text()) == [judge("", "Two words")]
+    assert "its header too" in command("perplexity", judge.folder, "data/set.csv", "--stage", "pt").err
+
+
 def test_preference_pairs_score_the_chosen_response(scores, judge):
     def turn(role, text):
         return {"role": role, "content": text}

@@ -78,6 +78,8 @@ def read_samples(dataset: Dataset, stage: str, note: Note, as_llamafactory: bool
     if as_llamafactory and is_listed and columns is None:
         columns = _USUAL_NAMES
     for path in dataset.files:
+        if stage == "pt" and path.suffix.lower() == ".csv" and not is_listed:
+            note(f"each line of {path} is one text, its header too. To score one column, list it in dataset_info.json")
         for place, record in _records_of(path, stage, is_listed, keeps_blank_lines=as_llamafactory):
             try:
                 sample, is_empty = Sample(place, _content(record, dataset, stage, columns, note)), False
