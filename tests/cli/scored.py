@@ -2,9 +2,11 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
+import trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.tiny import tiny_config
@@ -27,6 +29,11 @@ class Judge:
         return pytest.approx(
             math.exp(self.model(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item()), rel=1e-4
         )
+
+
+def template(name):
+    """A real model's chat template, as TRL ships it."""
+    return (Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text()
 
 
 def lines(records):

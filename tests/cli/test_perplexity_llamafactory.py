@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from exporter.tools.perplexity import llamafactory
 from exporter.tools.perplexity.samples import Sample
-from tests.cli.scored import lines
+from tests.cli.scored import lines, template
 from tests.support.processes import run
 from tests.support.shared import ROOT
 from tests.support.tiny import tiny_config
@@ -27,7 +27,7 @@ CASES = {
     "drawn": {"dataset": "drawn", "cutoff_len": 32},
     "pairs": {"dataset": "dpo_en_demo", "stage": "rm", "cutoff_len": 128, "max_samples": 6},
     "packed": {"dataset": "c4_demo", "stage": "pt", "cutoff_len": 256, "max_samples": 20},
-    "packed lines with a start token": {"dataset": "lines", "stage": "pt", "cutoff_len": 16, "model": "starting"},
+    "packed lines, with a pad token": {"dataset": "lines", "stage": "pt", "cutoff_len": 16, "model": "starting"},
     "the model's template": {"dataset": "instructed", "template": "smollm2", "cutoff_len": 80, "model": "chat"},
 }
 # The script forks 16 workers for each data set, so all the cases share one start.
@@ -78,14 +78,16 @@ def write_data(folder):
 def save_models(folder):
     """The weights are large enough for one changed token to change a perplexity by several percent."""
     torch.manual_seed(0)
-    config = tiny_config("llama", vocab_size=50_257, initializer_range=0.3, max_position_embeddings=2048)
+    config = tiny_config("llama", vocab_size=50_260, initializer_range=0.3, max_position_embeddings=2048)
     model = AutoModelForCausalLM.from_config(config)
-    tokenizers = {
-        "base": AutoTokenizer.from_pretrained("distilbert/distilgpt2"),
-        "starting": AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", add_bos_token=True),
-        "chat": AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    special = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    options = {
+        "base": {},
+        "starting": {"add_bos_token": True, **special},
+        "chat": {"chat_template": template("smollm2"), **special},
     }
-    for name, tokenizer in tokenizers.items():
+    for name, own in options.items():
+        tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", **own)
         model.save_pretrained(folder / name), tokenizer.save_pretrained(folder / name)
 
 
@@ -123,6 +125,9 @@ def test_what_cannot_be_matched_is_said(command, folder):
     assert "--template alpaca" in command(*job, "--dataset", "history", "--template", "alpaca").err
     Path("broken.jsonl").write_text(lines([{"messages": [{"role": "user", "content": "Hello?"}]}]))
     assert "alternate" in command.error(*job, "broken.jsonl")
+    turns = [{"role": "user", "content": "When?"}, {"role": "assistant", "tool_calls": [{"name": "tides"}]}]
+    Path("call.jsonl").write_text(lines([{"messages": turns}]))
+    assert "'tool_calls'" in command.error(*job, "call.jsonl")
     assert "tagged.jsonl, line 2" in command(*job, "--dataset", "tagged").err
 
 
@@ -139,3 +144,11 @@ def test_a_long_text_in_pieces_has_the_tokens_of_the_whole(name, monkeypatch):
     blocks = llamafactory.LlamaFactoryEncoder(tokenizer, "default", 50, False, print).packed([Sample("", text)])
     ids, whole = [token for block in blocks for token in block.ids], tokenizer.encode(text, add_special_tokens=False)
     assert ids == whole[: len(whole) // 50 * 50]
+
+
+def test_a_tokenizer_that_says_add_bos_token_starts_each_block_with_it():
+    """transformers 5 forgets that setting when it loads a saved tokenizer, so the script above cannot show it."""
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", bos_token="<s>")
+    tokenizer.add_bos_token = True
+    blocks = llamafactory.LlamaFactoryEncoder(tokenizer, "default", 3, False, print).packed([Sample("", "a b c d e f")])
+    assert [tokenizer.decode(block.ids) for block in blocks] == ["<s> b c", "<s> e f"]

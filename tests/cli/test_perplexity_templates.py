@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-import trl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -13,14 +12,10 @@ from exporter.tools.perplexity.chats import chat_of
 from exporter.tools.perplexity.encoding import Encoder
 from exporter.tools.perplexity.samples import Sample
 from exporter.tools.perplexity.templates import PlainTemplate, TokenizerTemplate
-from tests.cli.scored import Judge, lines
+from tests.cli.scored import Judge, lines, template
 
 TIDES = {"name": "tides", "description": "When.", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": TIDES}]
-
-
-def template(name):
-    return (Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text()
 
 
 def user(text):
