@@ -10,7 +10,7 @@ from ..core.words import percent, scaled
 from ..flops.conventions import CONVENTIONS, convention_named
 from ..flops.cost import MEDIA
 from ..flops.formula import UnknownModelError, architecture_of
-from ..tools.planning.plan import ModelSize, amount, batch_figures, run_figures, sizing_of
+from ..tools.planning.plan import UNSPLIT, ModelSize, amount, batch_figures, run_figures, sizing_of
 from ..tools.planning.sizes import DEFAULT_SEQ_LENGTH, Sizes, area
 from ..tools.planning.source import ModelSource, adapter_in, check_counts, find_model, lora
 from .output import Json, TrustRemoteCode, console, one_of, print_json, progress, table
@@ -71,10 +71,11 @@ def _show(name: str, sizes: Sizes, figures: dict[str, Any]) -> None:
         table([(label, show(figures[key])) for key, (label, show) in _ROWS.items() if key in figures], figures_from=1),
         "",
     )
-    modules = [
-        (group, f"{own['parameters']:,}", scaled(own["training_flops"]), percent(own["training_flops"] / total))
-        for group, own in figures["modules"].items()
-    ]
+    modules = []
+    for group, own in figures["modules"].items():
+        is_known = group == UNSPLIT or UNSPLIT not in figures["modules"]
+        cost = (scaled(own["training_flops"]), percent(own["training_flops"] / total)) if is_known else ("-", "-")
+        modules.append((group, f"{own['parameters']:,}" if group != UNSPLIT else "-", *cost))
     screen.print(table(modules, "module", "parameters", "training FLOPs", "share", figures_from=1), "")
     conventions = [(each, scaled(count), percent(count / total)) for each, count in figures["conventions"].items()]
     screen.print(table(conventions, "convention", "training FLOPs", f"of {figures['convention']}", figures_from=1))

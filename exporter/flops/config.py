@@ -54,7 +54,7 @@ def locate(name: str, file_names: Sequence[str] = ("config.json",)) -> Path:
         return path
     try:
         from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
+        from huggingface_hub.utils import EntryNotFoundError  # type: ignore[attr-defined]
     except ImportError:
         advice = "to read it as a hub id, install huggingface_hub, or mfu-exporter's `transformers` extra"
         raise ValueError(f"config {name!r} is not a file; {advice}") from None

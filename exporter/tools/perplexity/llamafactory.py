@@ -176,9 +176,10 @@ class LlamaFactoryEncoder:
             done = end
 
     def _in_default_template(self, chat: Chat) -> Iterator[tuple[Part, Part]]:
+        has_bare_call = any("tool_calls" in turn and not turn["content"].strip() for turn in chat.messages)
         for name in fields_beside_text(chat):
-            if name == "tools":
-                raise ValueError("the field 'tools' is not written under --template default; name the model's own")
+            if name == "tools" or (name == "tool_calls" and has_bare_call):
+                raise ValueError(f"the field {name!r} is not written under --template default; name the model's own")
             self._note(f"the field {name!r} is left out, as LLaMA-Factory leaves it out")
         end, (system, turns) = self._tokenizer.eos_token_id, _system_and_turns(chat)
         opening: Part = [f"System: {system}", end, "\n"] if system or "tools" in chat.options else []

@@ -20,7 +20,7 @@ from ...introspection import module_info
 from ...torch_compat import private_api
 from .building import build
 from .example_inputs import ROWS, Example, examples, takes_text_alone
-from .plan import SCORES, ModelSize
+from .plan import SCORES, UNSPLIT, ModelSize
 from .sizes import Sizes
 from .source import COUNTED_LIVE, ModelSource
 
@@ -77,7 +77,7 @@ def _terms_from_modules(model: nn.Module, example: Example) -> tuple[Terms, list
     training = ModuleTreeCounter(model, example.streams, known_architecture(model)).cost_model()
     forward = ModuleTreeCounter(model.requires_grad_(False), example.streams, known_architecture(model)).cost_model()
     assert training is not None and forward is not None
-    return {"all": list(training.terms)}, list(forward.terms), training.source
+    return {UNSPLIT: list(training.terms)}, list(forward.terms), training.source
 
 
 def _count(

@@ -14,6 +14,7 @@ from ...flops.formula import Architecture, terms_of
 
 SECONDS_A_DAY = 86_400
 SCORES = "attention scores"
+UNSPLIT = "all"  # the group of every term, where a count does not tell the modules apart
 _MULTIPLES = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 
 
