@@ -79,7 +79,7 @@ class Encoder:
     def _conversation(self, chat: Chat) -> tuple[list[int], list[bool]]:
         if not chat.messages:
             return [], []
-        responses = Responses(self._template, self._template.prepared(shortened(chat, self._cutoff)))
+        responses = Responses(self._template, shortened(chat, self._cutoff))
         has_offsets = self._tokenizer.is_fast
         length, tokens = self._beginning(responses.text, add_special_tokens=False, return_offsets_mapping=has_offsets)
         ids, ends = tokens["input_ids"][: self._cutoff], [end for _, end in tokens.get("offset_mapping", ())]

@@ -78,7 +78,7 @@ class Job:
             return blocks
         found, skipped = [], []
         for sample in samples:
-            if isinstance(sample.content, Chat) and (own := encoder.encode(sample, sample.content)):
+            if isinstance(sample.content, Chat) and (own := encoder.encode(sample.place, sample.content)):
                 found.append(own)
             else:
                 skipped.append(sample.place)

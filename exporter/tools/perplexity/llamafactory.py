@@ -141,14 +141,14 @@ class LlamaFactoryEncoder:
                             yield encoded(sample.place, block, [each != pad for each in block])
                             block = []
 
-    def encode(self, sample: Sample, chat: Chat) -> Encoded | None:
+    def encode(self, place: str, chat: Chat) -> Encoded | None:
         """None for a conversation that LLaMA-Factory skips."""
         system, turns = _system_and_turns(chat)
         if not _takes_turns(turns):
             return None
         ids: list[int] = []
         scored: list[bool] = []
-        with naming(sample.place):
+        with naming(place):
             exchanges, longest = self._exchanges(shortened(_with(chat, system, turns), self._cutoff)), 0
             if chat.rejected is not None:  # all before the last response is one prompt, and the longer side is fitted
                 *earlier, last = chain.from_iterable(exchanges)
@@ -163,14 +163,14 @@ class LlamaFactoryEncoder:
                 scored += [self._score_prompts] * len(prompt) + [True] * len(response)
                 if len(ids) >= self._cutoff:
                     break
-        return encoded(sample.place, ids, scored)
+        return encoded(place, ids, scored)
 
     def _exchanges(self, chat: Chat) -> Iterator[tuple[Part, Part]]:
         """Each prompt with its response."""
         if self._template is None:
             yield from self._in_default_template(chat)
             return
-        responses, done = Responses(self._template, self._template.prepared(chat), with_empty=True), 0
+        responses, done = Responses(self._template, chat, with_empty=True), 0
         for begin, end in responses:
             yield [responses.text[done:begin]], [responses.text[begin:end]]
             done = end

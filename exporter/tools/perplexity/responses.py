@@ -64,8 +64,8 @@ class Responses:
     """A conversation's `text`. Iterating gives the range of each response in it, with the template's end of turn."""
 
     def __init__(self, template: Template, chat: Chat, with_empty: bool = False) -> None:
+        chat, self.text = template.prepared(chat)
         self._template, self._chat, self._with_empty = template, chat, with_empty
-        self.text = template.write(chat.messages, chat.options)
         self._marked = [_marked(turn, index) for index, turn in enumerate(chat.messages)]
         text, places = _unmarked(template.write(self._marked, chat.options))
         self._places = places if text == self.text else {}  # or the marks changed what the template wrote

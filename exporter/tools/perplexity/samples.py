@@ -25,12 +25,14 @@ class Sample:
     content: str | Chat
 
 
-def _records_of(path: Path, stage: str, is_listed: bool, keeps_blank_lines: bool) -> records.Records:
+def _records_of(path: Path, stage: str, is_listed: bool, keeps_blank_lines: bool, note: Note) -> records.Records:
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         return records.parquet_records(path)
-    if suffix == ".csv" and (is_listed or stage != "pt"):
-        return records.csv_records(path)
+    if suffix == ".csv":
+        if is_listed or stage != "pt":
+            return records.csv_records(path)
+        note(f"each line of {path} is one text, its header too. To score one column, list it in dataset_info.json")
     if stage == "pt" and suffix not in records.JSON_SUFFIXES:
         return (each for each in records.line_records(path) if keeps_blank_lines or each[1].strip())
     return records.json_records(path)
@@ -78,9 +80,7 @@ def read_samples(dataset: Dataset, stage: str, note: Note, as_llamafactory: bool
     if as_llamafactory and is_listed and columns is None:
         columns = _USUAL_NAMES
     for path in dataset.files:
-        if stage == "pt" and path.suffix.lower() == ".csv" and not is_listed:
-            note(f"each line of {path} is one text, its header too. To score one column, list it in dataset_info.json")
-        for place, record in _records_of(path, stage, is_listed, keeps_blank_lines=as_llamafactory):
+        for place, record in _records_of(path, stage, is_listed, keeps_blank_lines=as_llamafactory, note=note):
             try:
                 sample, is_empty = Sample(place, _content(record, dataset, stage, columns, note)), False
             except (ValueError, RecursionError) as error:

@@ -77,10 +77,11 @@ class PlainTemplate:
         starts_with_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._opening, self._end = tokenizer.bos_token if starts_with_bos else "", tokenizer.eos_token or ""
 
-    def prepared(self, chat: Chat) -> Chat:
+    def prepared(self, chat: Chat) -> tuple[Chat, str]:
         if fields := fields_beside_text(chat):
             raise ValueError(f"the field {fields[0]!r} needs a chat template that writes it, and none is in use")
-        return _each_message(chat, _with_call_as_text)
+        chat = _each_message(chat, _with_call_as_text)
+        return chat, self.write(chat.messages, chat.options)
 
     def write(self, messages: list[Message], options: Mapping[str, Any], prompt: bool = False) -> str:
         lines = [
@@ -95,8 +96,8 @@ class TokenizerTemplate:
     def __init__(self, tokenizer: Any, note: Note, standard_form: bool = False) -> None:
         self._tokenizer, self._note, self._standard_form = tokenizer, note, standard_form
 
-    def prepared(self, chat: Chat) -> Chat:
-        """In a form that the template takes. Says what the template leaves out, and refuses to lose a tool call."""
+    def prepared(self, chat: Chat) -> tuple[Chat, str]:
+        """In a form that the template takes, and as text. Says what is left out, and refuses to lose a tool call."""
         knows_calls = "tool_calls" in str(self._tokenizer.chat_template)
         chat = _each_message(chat, _with_call_as_field if knows_calls else _with_call_as_text)
         if self._standard_form or (text := self._written(chat)) is None or _quotes_arguments(text, chat):
@@ -109,7 +110,7 @@ class TokenizerTemplate:
                 if "tool_calls" in part:
                     raise ValueError(f"the model's chat template does not write {part}")
                 self._note(f"the model's chat template leaves out {part}, in some samples or all")
-        return chat
+        return chat, text
 
     def _written(self, chat: Chat) -> str | None:
         with suppress(ValueError):
