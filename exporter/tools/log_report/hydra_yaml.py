@@ -59,6 +59,13 @@ def _arithmetic(name: str, *given: Any) -> Any:
     return RESOLVERS[name](*numbers)
 
 
+# OmegaConf 2.4 gave `register_new_resolver` the name of an older function.
+_IS_RENAMED = "replace" in inspect.signature(OmegaConf.register_resolver).parameters
+_register = getattr(OmegaConf, "register_resolver" if _IS_RENAMED else "register_new_resolver")
+for _name in RESOLVERS:
+    _register(_name, partial(_arithmetic, _name), replace=True)
+
+
 class HydraYaml:
     """Each reference is put aside as the file loads, and put back when it is first read.
 
@@ -111,12 +118,7 @@ class HydraYaml:
 
     def get(self, name: str) -> Any:
         """A field by its dotted name, or None. What a list or a section holds is left unresolved."""
-        # OmegaConf 2.4 gave `register_new_resolver` the name of an older function.
-        is_renamed = "replace" in inspect.signature(OmegaConf.register_resolver).parameters
-        register = getattr(OmegaConf, "register_resolver" if is_renamed else "register_new_resolver")
-        register(_DEFERRED, self._put_back, replace=True)
-        for resolver in RESOLVERS:
-            register(resolver, partial(_arithmetic, resolver), replace=True)
+        _register(_DEFERRED, self._put_back, replace=True)  # resolvers are global, and another file may be open
         try:
             value = OmegaConf.select(self._root, self._prefix + name)
         except (OmegaConfBaseException, RecursionError) as error:

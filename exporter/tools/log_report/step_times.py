@@ -60,7 +60,7 @@ def event_files(folder: Path) -> list[Path]:
 
 
 def _scalars(files: list[Path], tag: str, advance: Callable[[int], None]) -> dict[str, list[_Logged]]:
-    """When each tag was logged, with the values of `tag` alone."""
+    """The values of `tag`. Until that turns up, also when each other tag was logged."""
     try:
         from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
         from tensorboard.util.tensor_util import make_ndarray
@@ -78,6 +78,8 @@ def _scalars(files: list[Path], tag: str, advance: Callable[[int], None]) -> dic
                     value = None
                     if own.tag == tag:
                         value = make_ndarray(own.tensor).item() if own.HasField("tensor") else own.simple_value
+                    elif tag in logged:
+                        continue
                     logged[own.tag].append(_Logged(number, event.wall_time, event.step, value))
         except Exception as error:  # tensorboard's and protobuf's own, of no common kind
             raise ValueError(f"cannot read {file}: {error}") from error
@@ -97,12 +99,9 @@ def _by_clock(logged: dict[str, list[_Logged]]) -> StepTimes | None:
     """By the training tag that was logged at the most steps. Time between two files is a restart, and is left out."""
 
     def merit(tag: str) -> tuple[bool, int, int]:
+        """Of two that are logged as often, the one with larger steps is plotted against samples or tokens."""
         steps = {each.step for each in logged[tag]}
-        return (
-            not _OF_EVALUATION.search(tag),
-            len(steps),
-            -max(steps),
-        )  # a twin may be plotted against samples or tokens
+        return not _OF_EVALUATION.search(tag), len(steps), -max(steps)
 
     if not logged:
         return None
