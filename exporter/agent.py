@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from numbers import Integral
-from time import time
 from typing import Any
 
 from .accounting.accountant import Accountant
-from .core.snapshot import Snapshot
+from .core.snapshot import Snapshot, ending
 from .devices.sensors import Sensors
 from .diagnosis.findings import own_shares
 from .diagnosis.watcher import Watcher
@@ -31,12 +30,6 @@ IMPLAUSIBLE = (
     "MFU reads {:.2f}, above the device's peak. Check peak_flops, peak_dtype and parallelism. "
     "If the peak was measured while the machine was busy, `mfu-exporter calibrate` measures it again."
 )
-
-
-def _ended(snapshot: Snapshot, failure: str | None) -> Snapshot:
-    if failure is None:
-        return replace(snapshot, state="finished")
-    return replace(snapshot, state="failed", failure=failure, failure_timestamp=time())
 
 
 class LiveAgent(Agent):
@@ -174,7 +167,7 @@ class LiveAgent(Agent):
         last = self.snapshot_of(run)
         with self.errors.guard("capture"):
             if self._final is None:
-                read = self.runs.end(run, last := _ended(last, failure))
+                read = self.runs.end(run, last := replace(last, **ending(failure)))
                 for sink in self._sinks:
                     sink.on_run_end(last)
                 with self.errors.guard("summary"):
@@ -193,7 +186,7 @@ class LiveAgent(Agent):
             while_watched = self._watcher.evidence.copy()
             with self.errors.guard("diagnosis"):
                 self._watcher.stop()
-            self._final = {run: _ended(self.snapshot_of(run), failure) for run in self.runs.open}
+            self._final = {run: replace(self.snapshot_of(run), **ending(failure)) for run in self.runs.open}
             with self.errors.guard("summary"):
                 while_watched.pop("stall", None)  # which is how a script looks that goes on after training
                 self._closing.end(replace(self.snapshot(), evidence=while_watched | self._watcher.evidence))

@@ -14,11 +14,11 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from time import monotonic, time
+from time import monotonic
 from types import CodeType
 from typing import Any
 
-from .core.snapshot import WITHDRAWN, Snapshot
+from .core.snapshot import WITHDRAWN, Snapshot, ending
 from .runtime import local_socket
 from .runtime.errors import ErrorReporter
 from .runtime.exit import ExitWatcher
@@ -101,8 +101,7 @@ class _Standby:
 
     def _at_exit(self) -> None:
         failure, interrupted = self._exit_watcher.cause(None)
-        ending = {"state": "failed", "failure": failure, "failure_timestamp": time()} if failure else {}
-        self._end(not interrupted, **{"state": "finished", "unavailable": None} | ending)
+        self._end(not interrupted, unavailable=None, **ending(failure))
 
     def _end(self, may_linger: bool, **fields: Any) -> None:
         with self._lock, self._errors.guard("serving"):

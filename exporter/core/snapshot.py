@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from html import escape
+from time import time
 from typing import Any
 
 from .evidence import Evidence
@@ -11,6 +12,13 @@ from .words import how_counted, percent, scaled
 ENDED_STATES = ("finished", "failed")
 WITHDRAWN = "withdrawn"  # the last word of a stand-in that makes room for the agent. It is never shown
 STEP_BUCKETS_SECONDS = (0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 256.0)
+
+
+def ending(failure: str | None) -> dict[str, Any]:
+    """The fields of a snapshot that change as its run ends now."""
+    if failure is None:
+        return {"state": "finished"}
+    return {"state": "failed", "failure": failure, "failure_timestamp": time()}
 
 
 def _live(**default: Any) -> Any:
