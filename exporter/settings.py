@@ -12,7 +12,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from .core.labels import checked_alerts, checked_labels
+from .core.labels import checked_alerts, checked_labels, listed_names
 from .devices.peaks import checked_dtype
 from .flops.conventions import convention_named
 from .runtime.errors import ErrorReporter
@@ -116,9 +116,7 @@ def _folder(name: str, value: Any) -> Path:
 
 
 def _loggers(name: str, value: Any) -> tuple[str, ...]:
-    names = value.replace(",", " ").split() if isinstance(value, str) else value
-    if not isinstance(names, list | tuple | set) or not all(isinstance(each, str) for each in names):
-        raise TypeError(f"{name} must be a name such as 'wandb', or a list of them, not {value!r}")
+    names = listed_names(name, value, "a name such as 'wandb'")
     if unknown := [each for each in names if each.lower() not in LOGGERS]:
         raise ValueError(f"{name} takes {', '.join(LOGGERS)}, not {unknown[0]!r}")
     return tuple(sorted({each.lower() for each in names}))

@@ -47,10 +47,16 @@ def checked_labels(name: str, value: Any) -> dict[str, str]:
     return {label: as_label(text) for label, text in labels.items() if text}
 
 
-def checked_alerts(name: str, value: Any) -> tuple[str, ...]:
+def listed_names(name: str, value: Any, example: str) -> list[str]:
+    """Of an option that takes several, as a list or in one string."""
     given = value.replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(given, list | tuple | set) or not all(isinstance(each, str) for each in given):
-        raise TypeError(f"{name} must be an alert's name such as 'TrainingStraggler', or a list of them, not {value!r}")
+        raise TypeError(f"{name} must be {example}, or a list of them, not {value!r}")
+    return list(given)
+
+
+def checked_alerts(name: str, value: Any) -> tuple[str, ...]:
+    given = listed_names(name, value, "an alert's name such as 'TrainingStraggler'")
     wanted = {each.lower() for each in given}
     if unknown := [each for each in given if each.lower() not in ("all", *map(str.lower, ALERTS))]:
         raise ValueError(f"{name} takes {', '.join(ALERTS)} or all, not {unknown[0][:80]!r}")
