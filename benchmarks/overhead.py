@@ -26,7 +26,7 @@ from transformers import PretrainedConfig, PreTrainedModel, Trainer, TrainingArg
 from transformers.modeling_outputs import CausalLMOutput
 
 import exporter
-from exporter.recording import sampling
+from exporter.recording.timing import sampling
 from tests.support.collector import accepting_collector
 from tests.support.cuda_sim import controls
 from tests.support.models import mask_of, tokens

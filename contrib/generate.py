@@ -24,7 +24,7 @@ from exporter.adapters.interface import (
     Updates,
 )
 from exporter.core.metrics import METRICS
-from exporter.recording.hooks import BESIDE_THE_ADAPTERS
+from exporter.recording.hooks.install import BESIDE_THE_ADAPTERS
 
 ROOT = Path(__file__).resolve().parents[1]
 CHART = ROOT / "helm/mfu-exporter"

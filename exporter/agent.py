@@ -14,10 +14,10 @@ from .diagnosis.watcher import Watcher
 from .flops.conventions import CONVENTIONS
 from .handle import Agent
 from .history.closing import ClosingSummary
-from .recording.gc_timer import GcTimer
-from .recording.hooks import Hooks
+from .recording.hooks.install import Hooks
+from .recording.hooks.user_blocks import PhaseBlock, StepBlock
 from .recording.recorder import Recorder
-from .recording.user_blocks import PhaseBlock, StepBlock
+from .recording.timing.gc_timer import GcTimer
 from .runs import Run, RunStack
 from .runtime.errors import ErrorReporter
 from .runtime.identity import Identity, identify

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.evidence import Profile
-from ..recording.step_profiler import ProfileOrder, StepProfiler
+from ..recording.steps.step_profiler import ProfileOrder, StepProfiler
 from ..runtime.errors import log_warning
 from ..runtime.stderr import say
 from .trace_files import TraceReading, new_trace_path

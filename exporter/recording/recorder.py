@@ -20,24 +20,24 @@ from ..settings import Settings
 from ..torch_compat import private_api
 from ..torch_compat.private_api import dynamo_skip_recursive
 from . import active
-from .backlog import MAX_QUEUED_MARKS, Backlog
-from .captured_graphs import CapturedGraphs
-from .compiled_function import CompiledFunctionWatcher
-from .forward import ForwardRecorder, ForwardToken
-from .graph_replays import GraphRecorder
-from .lead_optimizer import in_groups
-from .losses import LossRecorder
-from .marked_steps import MarkedStepRecorder
-from .model_registry import ModelRegistry
-from .open_step import OpenStep
-from .phase_tracker import PhaseToken, PhaseTracker
-from .run_info import RunInfoBuilder
-from .sampling import Sampler
-from .step_boundary import StepBoundary
-from .step_profiler import StepProfiler
-from .trainings import TrainingRecorder
-from .updates import UpdateRecorder
-from .wait_tracker import WaitTracker
+from .events.compiled_function import CompiledFunctionWatcher
+from .events.forward import ForwardRecorder, ForwardToken
+from .events.graph_replays import GraphRecorder
+from .events.losses import LossRecorder
+from .events.marked_steps import MarkedStepRecorder
+from .events.trainings import TrainingRecorder
+from .events.updates import UpdateRecorder
+from .models.lead_optimizer import in_groups
+from .models.model_registry import ModelRegistry
+from .models.run_info import RunInfoBuilder
+from .steps.backlog import MAX_QUEUED_MARKS, Backlog
+from .steps.captured_graphs import CapturedGraphs
+from .steps.open_step import OpenStep
+from .steps.step_boundary import StepBoundary
+from .steps.step_profiler import StepProfiler
+from .timing.phase_tracker import PhaseToken, PhaseTracker
+from .timing.sampling import Sampler
+from .timing.wait_tracker import WaitTracker
 
 ALLOCATOR_SECONDS = 0.1  # between looks, each of which takes some tens of microseconds
 

@@ -138,8 +138,8 @@ def test_a_forward_inside_a_hook_of_backward():
 
 
 def test_a_sweep_of_any_length(monkeypatch):
-    monkeypatch.setattr("exporter.recording.model_registry.FREE_SCANS", 2)
-    monkeypatch.setattr("exporter.recording.model_registry.SCAN_SHARE", 0)
+    monkeypatch.setattr("exporter.recording.models.model_registry.FREE_SCANS", 2)
+    monkeypatch.setattr("exporter.recording.models.model_registry.SCAN_SHARE", 0)
     agent = exporter.start(peak_flops=PEAK)
     for _ in range(5):
         loop = Loop(mlp(), bare=True)

@@ -88,7 +88,7 @@ def test_an_unknown_device_has_a_rate_but_no_mfu(monkeypatch, said):
 
 
 def test_severaldevices_of_one_process_sum_their_peaks(monkeypatch):
-    from exporter.recording.run_info import devices_of
+    from exporter.recording.models.run_info import devices_of
 
     pretend_gpu(name="AMD Instinct MI300X", sm_count=304, replace=monkeypatch.setattr)
     monkeypatch.setattr(torch.version, "hip", "6.4")

@@ -15,7 +15,7 @@ import torch
 
 import exporter
 from exporter.diagnosis import profile_channel, profiles, trace_files, watcher
-from exporter.recording import step_profiler
+from exporter.recording.steps import step_profiler
 from exporter.torch_compat import private_api
 from tests.support.models import PEAK, SmallGPT, gpt_flops, tokens
 from tests.support.processes import eventually, python

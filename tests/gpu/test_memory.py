@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import exporter
-from exporter.recording.timeline import DeviceTimeline
-from exporter.recording.untimed_timeline import UntimedTimeline
+from exporter.recording.timing.timeline import DeviceTimeline
+from exporter.recording.timing.untimed_timeline import UntimedTimeline
 from tests.support.gpu import Job, needs_cuda, settled
 
 pytestmark = needs_cuda

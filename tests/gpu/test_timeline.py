@@ -7,7 +7,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import exporter
-from exporter.recording import active, sampling, timeline
+from exporter.recording import active
+from exporter.recording.timing import sampling, timeline
 from tests.support.cuda_sim import controls
 from tests.support.gpu import SIMULATED, TIMED_TOKEN, Job, needs_cuda, needs_simulator, occupy, settled
 from tests.support.models import llama, t_flops

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import exporter
-from exporter.recording.backlog import MAX_QUEUED_MARKS
+from exporter.recording.steps.backlog import MAX_QUEUED_MARKS
 from tests.support.models import PEAK, Loop, SmallGPT, llama, mask_of, mlp, scalar, tokens, untabled_llama
 from tests.support.processes import Scrape, eventually, python
 
@@ -65,16 +65,16 @@ PARTS = [
     "counting.op_trace.tracer.ForwardTracer._see",
     "counting.op_trace.tracer.ForwardTracer._enter",
     "counting.op_trace.tracer.ForwardTracer._leave",
-    "recording.run_info.layout_of",
-    "recording.run_info.HardwareLookup",
-    "recording.hooks.wrap_for",
-    "recording.hooks.Hooks.wrap_class",
-    "recording.phase_tracker.perf_counter",
-    "recording.phase_tracker.PhaseTracker.switch",
-    "recording.phase_tracker.PhaseTracker.enter_named",
-    "recording.timeline.HostTimeline.read",
-    "recording.sampling.Sampler.plan",
-    "recording.open_step.OpenStep.close",
+    "recording.models.run_info.layout_of",
+    "recording.models.run_info.HardwareLookup",
+    "recording.hooks.install.wrap_for",
+    "recording.hooks.install.Hooks.wrap_class",
+    "recording.timing.phase_tracker.perf_counter",
+    "recording.timing.phase_tracker.PhaseTracker.switch",
+    "recording.timing.phase_tracker.PhaseTracker.enter_named",
+    "recording.timing.timeline.HostTimeline.read",
+    "recording.timing.sampling.Sampler.plan",
+    "recording.steps.open_step.OpenStep.close",
     "accounting.totals.work_of_calls",
     "accounting.totals.RunTotals.add",
     "accounting.totals.RunTotals.numbers",

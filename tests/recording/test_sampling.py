@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from exporter.recording.sampling import ALWAYS_TIMED_STEPS, FULL_COST_FACTOR, Sampler
+from exporter.recording.timing.sampling import ALWAYS_TIMED_STEPS, FULL_COST_FACTOR, Sampler
 
 STEPS = 3**7
 shares = st.floats(1e-5, 0.5)

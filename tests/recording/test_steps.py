@@ -232,7 +232,7 @@ def test_phases_are_recognised_without_user_code(tmp_path):
 
 
 def test_sampled_steps_keep_exact_totals_and_their_phases(monkeypatch):
-    monkeypatch.setattr("exporter.recording.sampling.BUDGET_SHARE", 1e-9)
+    monkeypatch.setattr("exporter.recording.timing.sampling.BUDGET_SHARE", 1e-9)
     loop, kinds = Loop(mlp()), []
     for index, batch in enumerate(DataLoader(range(100), collate_fn=lambda at: time.sleep(0.05 * (at == [70])) or X)):
         kinds.append(not active.recorder._sampler.compute.on)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import exporter
-from exporter.recording import sampling
+from exporter.recording.timing import sampling
 from tests.support.cuda_sim import controls
 from tests.support.gpu import Job, Layer, Timed, occupy, settled, timed
 from tests.support.models import llama, mask_of, tokens

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from torch import is_grad_enabled
 
-from ..core.records import CallCost, ForwardCall
-from ..counting.op_trace.provenance import tensors_in
-from ..runtime.errors import ErrorReporter
-from ..torch_compat import compiled_code, private_api
-from ..torch_compat.patcher import Patcher
+from ...core.records import CallCost, ForwardCall
+from ...counting.op_trace.provenance import tensors_in
+from ...runtime.errors import ErrorReporter
+from ...torch_compat import compiled_code, private_api
+from ...torch_compat.patcher import Patcher
+from ..models.model_registry import ModelRegistry
+from ..timing.phase_tracker import PhaseTracker
 from .forward import ForwardRecorder, ForwardToken
-from .model_registry import ModelRegistry
-from .phase_tracker import PhaseTracker
 
 SEVERAL_BATCHES = (
     "a compiled function runs backward more than once, so its batches cannot be told apart and MFU is absent. "

@@ -1,10 +1,10 @@
 """Bounding what the agent holds when nobody reads its numbers."""
 
-from ..accounting.accountant import Accountant
-from ..core.records import StepRecord
+from ...accounting.accountant import Accountant
+from ...core.records import StepRecord
+from ..models.run_info import RunInfoBuilder
+from ..timing.phase_tracker import PhaseTracker
 from .open_step import CALL_BYTES
-from .phase_tracker import PhaseTracker
-from .run_info import RunInfoBuilder
 
 MAX_QUEUED_MARKS = 512
 MAX_QUEUED_BYTES = 2 * 2**20

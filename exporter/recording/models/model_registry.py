@@ -11,15 +11,15 @@ from types import CodeType
 import torch
 from torch import nn
 
-from ..core.records import CallCost, ForwardCall
-from ..counting.audit.auditor import Auditor
-from ..counting.prior_costs import cost_without_forward
-from ..counting.resolver import CostResolver
-from ..introspection import discovery, heap, libraries, module_info
-from ..introspection.memo import modules_of, one_look, parameters_of
-from ..runtime.errors import ErrorReporter
-from ..settings import Settings
-from ..torch_compat import private_api
+from ...core.records import CallCost, ForwardCall
+from ...counting.audit.auditor import Auditor
+from ...counting.prior_costs import cost_without_forward
+from ...counting.resolver import CostResolver
+from ...introspection import discovery, heap, libraries, module_info
+from ...introspection.memo import modules_of, one_look, parameters_of
+from ...runtime.errors import ErrorReporter
+from ...settings import Settings
+from ...torch_compat import private_api
 from .lead_optimizer import in_groups
 from .run_info import RunInfoBuilder
 

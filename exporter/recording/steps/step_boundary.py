@@ -5,13 +5,13 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
-from ..core.records import StepRecord, UserStepCounts
-from ..counting.resolver import UNKNOWN_MODEL
-from ..flops.cost import TEXT, ZERO_COST
-from ..runtime.errors import ErrorReporter
-from ..torch_compat import private_api
-from .lead_optimizer import LeadOptimizer, ListParameters
-from .model_registry import ModelRegistry
+from ...core.records import StepRecord, UserStepCounts
+from ...counting.resolver import UNKNOWN_MODEL
+from ...flops.cost import TEXT, ZERO_COST
+from ...runtime.errors import ErrorReporter
+from ...torch_compat import private_api
+from ..models.lead_optimizer import LeadOptimizer, ListParameters
+from ..models.model_registry import ModelRegistry
 from .open_step import OpenStep
 
 CHECKED_STEP = 2  # by which every model has had its turn

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from ..core.records import ForwardCall, Loss, Reading, RunInfo, StepKind, StepRecord, UserStepCounts
-from ..runtime.errors import ErrorReporter
-from .sampling import Sampler
+from ...core.records import ForwardCall, Loss, Reading, RunInfo, StepKind, StepRecord, UserStepCounts
+from ...runtime.errors import ErrorReporter
+from ..timing.sampling import Sampler
 
 MAX_STEP_BYTES = 16 * 2**20
 CALL_BYTES = 500  # of the records of one forward, its lengths apart

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from ..core.records import ParallelLayout
-from ..flops.cost import TEXT
-from ..introspection import libraries, module_info
-from ..introspection.heap import HeapScan
-from ..introspection.memo import modules_of, parameters_of
-from ..torch_compat import private_api
-from .from_modules import ModuleTreeCounter
-from .prior_costs import known_architecture
+from ...core.records import ParallelLayout
+from ...counting.from_modules import ModuleTreeCounter
+from ...counting.prior_costs import known_architecture
+from ...flops.cost import TEXT
+from ...introspection import libraries, module_info
+from ...introspection.heap import HeapScan
+from ...introspection.memo import modules_of, parameters_of
+from ...torch_compat import private_api
 
 _TENSOR = ("tp", "tensor", "tensor_parallel", "mp", "model")
 _CONTEXT = ("cp", "context", "context_parallel", "sp")

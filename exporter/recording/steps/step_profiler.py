@@ -9,15 +9,15 @@ from time import perf_counter, sleep
 import psutil
 import torch
 
-from ..core.phases import PAUSE_PHASES
-from ..runtime.errors import ErrorReporter
-from ..torch_compat import kineto
-from ..torch_compat.kineto import Kineto
-from ..torch_compat.private_api import dynamo_skip_recursive
+from ...core.phases import PAUSE_PHASES
+from ...runtime.errors import ErrorReporter
+from ...torch_compat import kineto
+from ...torch_compat.kineto import Kineto
+from ...torch_compat.private_api import dynamo_skip_recursive
+from ..models.run_info import RunInfoBuilder
 from .captured_graphs import CapturedGraphs
 from .open_step import OpenStep
 from .profiler_thread import ProfilerThread
-from .run_info import RunInfoBuilder
 
 MAX_SECONDS = 10.0  # of recording
 MAX_BYTES = 2**27  # by which it may grow the process. Writing the trace takes about four times as much

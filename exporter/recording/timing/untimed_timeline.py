@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..core.records import Mark, Reading
-from ..torch_compat import private_api
+from ...core.records import Mark, Reading
+from ...torch_compat import private_api
 from .host_buffers import HostBuffer, copy_on_host
 from .timeline import MAX_COPIED_BYTES, MAX_EVENTS, MAX_STAGED_MARKS, Convert, HostTimeline
 

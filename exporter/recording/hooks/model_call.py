@@ -5,8 +5,8 @@ from threading import get_ident
 from types import MethodType
 from typing import Any
 
-from ..torch_compat.private_api import compile_callback, dynamo_is_tracing, dynamo_skip_frame, is_compiling
-from . import active
+from ...torch_compat.private_api import compile_callback, dynamo_is_tracing, dynamo_skip_frame, is_compiling
+from .. import active
 
 
 class RecordedCall:

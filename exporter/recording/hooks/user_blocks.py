@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..adapters.interface import InPhase
-from ..core.phases import PHASES
-from ..core.records import Reading
-from ..runtime.errors import ErrorReporter
-from ..runtime.signals import raise_if_from_signal_handler
-from ..torch_compat.private_api import dynamo_skip_recursive
-from .recorder import Recorder
+from ...adapters.interface import InPhase
+from ...core.phases import PHASES
+from ...core.records import Reading
+from ...runtime.errors import ErrorReporter
+from ...runtime.signals import raise_if_from_signal_handler
+from ...torch_compat.private_api import dynamo_skip_recursive
+from ..recorder import Recorder
 
 
 def _amount(value: Any) -> Any:

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..adapters.interface import Role
-from ..torch_compat.patcher import Wrap
-from ..torch_compat.private_api import dynamo_skip_frame, is_compiling
-from . import active
-from .wait_tracker import WaitTracker
+from ...adapters.interface import Role
+from ...torch_compat.patcher import Wrap
+from ...torch_compat.private_api import dynamo_skip_frame, is_compiling
+from .. import active
+from ..timing.wait_tracker import WaitTracker
 
 Function = Callable[..., Any]
 

@@ -9,7 +9,7 @@ from inspect import iscoroutinefunction
 from operator import attrgetter
 from typing import Any
 
-from ..adapters.interface import (
+from ...adapters.interface import (
     BeginsPhase,
     GivesLoss,
     GivesModels,
@@ -22,9 +22,10 @@ from ..adapters.interface import (
     RunsForward,
     Updates,
 )
-from ..torch_compat.patcher import Wrap
-from ..torch_compat.private_api import dynamo_is_tracing, dynamo_skip_frame, is_compiling
-from . import active, wait_wrappers
+from ...torch_compat.patcher import Wrap
+from ...torch_compat.private_api import dynamo_is_tracing, dynamo_skip_frame, is_compiling
+from .. import active
+from . import wait_wrappers
 
 Function = Callable[..., Any]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..torch_compat import private_api
-from ..torch_compat.patcher import Patcher
-from ..torch_compat.private_api import dynamo_skip_frame
+from ...torch_compat import private_api
+from ...torch_compat.patcher import Patcher
+from ...torch_compat.private_api import dynamo_skip_frame
 
 
 class _Life:

@@ -7,15 +7,15 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from ..accounting.accountant import Accountant
-from ..accounting.totals import RunTotals
-from ..accounting.window import WINDOW_SECONDS
-from ..adapters.interface import Args, GivesStep, Kwargs
-from ..runtime.errors import ErrorReporter
-from ..torch_compat.private_api import dynamo_skip_recursive
-from .open_step import OpenStep
-from .phase_tracker import PhaseTracker
-from .step_boundary import StepBoundary
+from ...accounting.accountant import Accountant
+from ...accounting.totals import RunTotals
+from ...accounting.window import WINDOW_SECONDS
+from ...adapters.interface import Args, GivesStep, Kwargs
+from ...runtime.errors import ErrorReporter
+from ...torch_compat.private_api import dynamo_skip_recursive
+from ..steps.open_step import OpenStep
+from ..steps.step_boundary import StepBoundary
+from ..timing.phase_tracker import PhaseTracker
 
 
 class TrainingRecorder:

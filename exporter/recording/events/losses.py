@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ..adapters.interface import FoundLoss
-from ..core.records import Loss, Reading
-from ..introspection import batch_inputs, module_info
-from ..torch_compat import private_api
-from .captured_graphs import CapturedGraphs
-from .open_step import OpenStep
-from .phase_tracker import PhaseTracker
-from .run_info import RunInfoBuilder
-from .sampling import Detail
+from ...adapters.interface import FoundLoss
+from ...core.records import Loss, Reading
+from ...introspection import batch_inputs, module_info
+from ...torch_compat import private_api
+from ..models.run_info import RunInfoBuilder
+from ..steps.captured_graphs import CapturedGraphs
+from ..steps.open_step import OpenStep
+from ..timing.phase_tracker import PhaseTracker
+from ..timing.sampling import Detail
 
 
 def _mean(loss: Any) -> float:

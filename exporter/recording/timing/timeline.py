@@ -10,8 +10,8 @@ from typing import Any, cast
 
 import torch
 
-from ..core.records import Mark, Reading, StepKind
-from ..torch_compat import private_api
+from ...core.records import Mark, Reading, StepKind
+from ...torch_compat import private_api
 from .host_buffers import HostBuffer, PinnedBuffers, copy_on_host
 
 MAX_EVENTS = 2048

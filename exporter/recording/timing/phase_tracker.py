@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..core.phases import COMPUTE_PHASES, STATE_PHASES
-from ..core.records import Mark, StepRecord
-from ..torch_compat import private_api
+from ...core.phases import COMPUTE_PHASES, STATE_PHASES
+from ...core.records import Mark, StepRecord
+from ...torch_compat import private_api
 from .sampling import Sampler
 from .timeline import DeviceTimeline, HostTimeline
 from .untimed_timeline import UntimedTimeline

@@ -8,26 +8,26 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
 
-from ..adapters.interface import Args, Kwargs
-from ..core.phases import INFERENCE_PHASES
-from ..core.records import BatchInput, CallCost, ForwardCall
-from ..counting.attention_masks import MaskReader
-from ..counting.audit.auditor import Auditor
-from ..counting.measurement import Measurement, batch_of
-from ..counting.resolver import CostResolver, KnownCall
-from ..introspection import batch_inputs, libraries
-from ..introspection.arguments import Arguments, InputSpec, kept_for_replays, named_arguments, shapes_only
-from ..introspection.call_signature import signature_of
-from ..introspection.memo import one_look
-from ..introspection.text_inputs import read_plain_text
-from ..runtime.errors import ErrorReporter
-from ..torch_compat import private_api
-from ..torch_compat.operator_log import nodes_made
-from .captured_graphs import CapturedGraphs
+from ...adapters.interface import Args, Kwargs
+from ...core.phases import INFERENCE_PHASES
+from ...core.records import BatchInput, CallCost, ForwardCall
+from ...counting.attention_masks import MaskReader
+from ...counting.audit.auditor import Auditor
+from ...counting.measurement import Measurement, batch_of
+from ...counting.resolver import CostResolver, KnownCall
+from ...introspection import batch_inputs, libraries
+from ...introspection.arguments import Arguments, InputSpec, kept_for_replays, named_arguments, shapes_only
+from ...introspection.call_signature import signature_of
+from ...introspection.memo import one_look
+from ...introspection.text_inputs import read_plain_text
+from ...runtime.errors import ErrorReporter
+from ...torch_compat import private_api
+from ...torch_compat.operator_log import nodes_made
+from ..models.model_registry import ModelRegistry, TrackedModule
+from ..steps.captured_graphs import CapturedGraphs
+from ..steps.open_step import OpenStep
+from ..timing.phase_tracker import PhaseTracker
 from .losses import LossRecorder
-from .model_registry import ModelRegistry, TrackedModule
-from .open_step import OpenStep
-from .phase_tracker import PhaseTracker
 
 _UNKNOWN = CallCost(None)
 

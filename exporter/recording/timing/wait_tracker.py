@@ -7,9 +7,9 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from ..core.phases import COMPUTE_PHASES
-from ..core.records import BUBBLE_BEGINS, WAIT_BEGINS, WAIT_ENDS
-from ..torch_compat import private_api
+from ...core.phases import COMPUTE_PHASES
+from ...core.records import BUBBLE_BEGINS, WAIT_BEGINS, WAIT_ENDS
+from ...torch_compat import private_api
 from .phase_tracker import PhaseTracker
 from .sampling import Detail
 

@@ -2,19 +2,19 @@
 
 from threading import get_ident
 
-from ..core.phases import INFERENCE_PHASES
-from ..runtime.errors import ErrorReporter
-from ..torch_compat import private_api
-from ..torch_compat.private_api import dynamo_skip_recursive
-from .captured_graphs import CapturedGraphs
+from ...core.phases import INFERENCE_PHASES
+from ...runtime.errors import ErrorReporter
+from ...torch_compat import private_api
+from ...torch_compat.private_api import dynamo_skip_recursive
+from ..models.model_registry import ModelRegistry
+from ..models.run_info import RunInfoBuilder
+from ..steps.captured_graphs import CapturedGraphs
+from ..steps.open_step import OpenStep
+from ..steps.step_boundary import Mode, StepBoundary
+from ..steps.step_profiler import USES_GRAPHS, StepProfiler
+from ..timing.phase_tracker import PhaseTracker
+from ..timing.wait_tracker import WaitTracker
 from .forward import ForwardRecorder
-from .model_registry import ModelRegistry
-from .open_step import OpenStep
-from .phase_tracker import PhaseTracker
-from .run_info import RunInfoBuilder
-from .step_boundary import Mode, StepBoundary
-from .step_profiler import USES_GRAPHS, StepProfiler
-from .wait_tracker import WaitTracker
 
 
 class GraphRecorder:

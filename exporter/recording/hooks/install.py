@@ -8,13 +8,14 @@ from typing import ClassVar
 
 import wrapt
 
-from ..adapters import ADAPTERS
-from ..adapters.interface import Adapter, Patch, Role
-from ..runtime.errors import ErrorReporter
-from ..torch_compat.patcher import Patcher
-from . import active, notebook, optimizer_hooks
+from ...adapters import ADAPTERS
+from ...adapters.interface import Adapter, Patch, Role
+from ...runtime.errors import ErrorReporter
+from ...torch_compat.patcher import Patcher
+from .. import active
+from ..recorder import Recorder
+from . import notebook, optimizer_hooks
 from .model_call import RecordedCall
-from .recorder import Recorder
 from .wrappers import wrap_for
 
 PATCHES = [(adapter, patch) for adapter in ADAPTERS for patch in adapter.patches]

@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from ..adapters.interface import Updates
-from ..runtime.errors import ErrorReporter
-from ..torch_compat.private_api import dynamo_skip_recursive
-from . import active
-from .captured_graphs import CapturedGraphs
+from ...adapters.interface import Updates
+from ...runtime.errors import ErrorReporter
+from ...torch_compat.private_api import dynamo_skip_recursive
+from .. import active
+from ..models.lead_optimizer import ListParameters, in_groups
+from ..steps.captured_graphs import CapturedGraphs
+from ..steps.open_step import OpenStep
+from ..steps.step_boundary import Mode, StepBoundary
+from ..timing.phase_tracker import PhaseTracker
 from .forward import ForwardRecorder
-from .lead_optimizer import ListParameters, in_groups
-from .open_step import OpenStep
-from .phase_tracker import PhaseTracker
-from .step_boundary import Mode, StepBoundary
 
 
 class UpdateRecorder:

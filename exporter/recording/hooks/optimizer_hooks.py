@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..torch_compat import private_api
-from . import active
+from ...torch_compat import private_api
+from .. import active
 
 _handles: list[Any] = []
 _compiled_in = False  # a compiled optimizer has run with the hooks in place

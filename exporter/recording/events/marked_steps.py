@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.records import Reading, UserStepCounts
-from ..runtime.errors import ErrorReporter
-from ..torch_compat import private_api
-from ..torch_compat.private_api import dynamo_skip_recursive
-from .backlog import Backlog
-from .model_registry import ModelRegistry
-from .phase_tracker import PhaseTracker
-from .step_boundary import Mode, StepBoundary
+from ...core.records import Reading, UserStepCounts
+from ...runtime.errors import ErrorReporter
+from ...torch_compat import private_api
+from ...torch_compat.private_api import dynamo_skip_recursive
+from ..models.model_registry import ModelRegistry
+from ..steps.backlog import Backlog
+from ..steps.step_boundary import Mode, StepBoundary
+from ..timing.phase_tracker import PhaseTracker
 
 _LISTED_NUMBER_BYTES = 32
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from ..core.records import ParallelLayout, RunInfo
-from ..counting.parallelism import UNKNOWN_LAYOUT, compiles_collectives, layout_of
-from ..devices.hardware import HardwareLookup, default_device
-from ..devices.peaks import short_dtype
-from ..introspection import discovery, libraries, module_info
-from ..introspection.heap import HeapScan
-from ..introspection.memo import modules_of, one_of_each_class, parameters_of
-from ..runtime.errors import ErrorReporter
-from ..settings import Settings
-from ..torch_compat import private_api
+from ...core.records import ParallelLayout, RunInfo
+from ...devices.hardware import HardwareLookup, default_device
+from ...devices.peaks import short_dtype
+from ...introspection import discovery, libraries, module_info
+from ...introspection.heap import HeapScan
+from ...introspection.memo import modules_of, one_of_each_class, parameters_of
+from ...runtime.errors import ErrorReporter
+from ...settings import Settings
+from ...torch_compat import private_api
+from .parallelism import UNKNOWN_LAYOUT, compiles_collectives, layout_of
 
 WATCHED_DEVICES = ("cpu", "cuda", "xpu")  # whose streams, if they have any, are seen to wait
 

@@ -1,0 +1,1 @@
+"""What each kind of event adds to the open step."""

@@ -1,0 +1,1 @@
+"""The wrappers and hooks that see the program's calls, and tell the recorder."""

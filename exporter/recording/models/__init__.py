@@ -1,0 +1,1 @@
+"""The models that are trained, and what they say about the run."""

@@ -1,0 +1,1 @@
+"""The step in progress, and when it ends."""

@@ -1,0 +1,1 @@
+"""The current phase, and the clock of the device that stamps it."""
