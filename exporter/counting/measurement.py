@@ -11,15 +11,15 @@ from torch import nn
 from ..core.records import BatchInput, CallCost
 from ..flops.cost import TEXT, Batch, CostModel, InputLengths, merged
 from ..introspection.memo import one_look
-from .attention_masks import MaskReader
 from .audit.auditor import Audit, Auditor
 from .audit.observed_cost import Observation, observe
 from .audit.operator_rules import Attention
 from .audit.weights import WeightInventory
-from .model_facts import ModelFacts
-from .op_trace.scaling import InputShape, attribute, runs_along_rows
 from .op_trace.tracer import UNSEEN_WEIGHT, ForwardTracer
-from .prior_costs import without_unused_head
+from .priors.prior_costs import without_unused_head
+from .products.attention_masks import MaskReader
+from .products.model_facts import ModelFacts
+from .products.terms import InputShape, attribute, runs_along_rows
 
 
 class _FullRows(Sequence[int]):

@@ -18,15 +18,15 @@ from ..introspection.memo import modules_of, one_of_each_class, parameters_of
 from ..runtime.errors import ErrorReporter
 from ..settings import Settings
 from ..torch_compat import private_api
-from .attention_masks import MaskReader
 from .audit.auditor import Audit, Auditor
 from .call_kind import MAX_REMEMBERED_SIZES, CallKind, Need, Price
 from .cost_history import Sizes
-from .from_modules import ModuleTreeCounter
 from .measurement import Measurement, batch_of, extents_of
-from .model_facts import facts_of
 from .op_trace.tracer import ForwardTracer
-from .prior_costs import given_cost, known_architecture
+from .priors.from_modules import ModuleTreeCounter
+from .priors.prior_costs import given_cost, known_architecture
+from .products.attention_masks import MaskReader
+from .products.model_facts import facts_of
 from .trainable_state import TrainableState
 
 MAX_TRACES, MAX_TRACED_PRODUCTS = 12, 20_000  # a module is traced until it has passed both

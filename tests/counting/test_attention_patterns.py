@@ -81,7 +81,7 @@ def test_a_mask_inside_compiled_code(backend, mix):
 
 
 def test_a_mask_that_is_too_large_to_read_whole(monkeypatch):
-    monkeypatch.setattr("exporter.counting.attention_masks.MAX_READ_PAIRS", WIDTH**2 // 4)
+    monkeypatch.setattr("exporter.counting.products.attention_masks.MAX_READ_PAIRS", WIDTH**2 // 4)
     mask, pairs = MASKS["window"]
     assert pairs_in(Loop(OneLayer(fused, lambda _: mask)).step(tokens(1, WIDTH))) == pytest.approx(pairs)
 

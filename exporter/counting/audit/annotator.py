@@ -13,7 +13,7 @@ from ...introspection import block_masks
 from ...torch_compat import compiled_code, private_api
 from ...torch_compat.operator_log import OperatorLog, labelled, nodes_made
 from ...torch_compat.patcher import Patcher
-from ..attention_masks import AttentionClue, MaskReader
+from ..products.attention_masks import AttentionClue, MaskReader
 
 NOTE_LABEL = "mfu-exporter note "  # and its index
 GRADIENTS_LABEL = "mfu-exporter gradients "  # and how many the convolution's backward just before it made

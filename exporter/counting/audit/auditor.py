@@ -13,9 +13,9 @@ from ...runtime.collector import collector_paused
 from ...runtime.errors import ErrorReporter
 from ...torch_compat import compiled_code, operator_log, private_api
 from ...torch_compat.operator_log import OperatorLog, nodes_made
-from ..attention_masks import MaskReader
+from ..products.attention_masks import MaskReader
 from .annotator import Annotator
-from .sightings import LogReader, Pass, Sightings
+from .parsed_log import LogReader, Pass, Sightings
 
 # Audits may take these shares of the run, or of its first hour. The second is for those that only confirm a count.
 NEEDED_SHARE, OPTIONAL_SHARE = 0.0009, 0.0005

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from .families import Family
+from .backward_matching import Family
 from .operator_rules import Product
-from .sightings import Sighting, Sightings
+from .parsed_log import Sighting, Sightings
 from .weights import Sides, Weight, WeightInventory, sides_of
 
 

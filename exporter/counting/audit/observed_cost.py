@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ...flops.cost import DECODER, MEDIA, TEXT, Term, merged
-from ..attention_masks import AttentionClue
-from ..model_facts import ModelFacts
-from ..op_trace.scaling import InputShape, TracedMatmul, attribute
-from .families import Family, match
+from ..products.attention_masks import AttentionClue
+from ..products.model_facts import ModelFacts
+from ..products.terms import InputShape, TracedMatmul, attribute
+from .backward_matching import Family, match
 from .gaps import hidden_weights, hides_weight_gradients
 from .operator_rules import Attention, Convolution, Product
-from .sightings import Sighting, Sightings
+from .parsed_log import Sighting, Sightings
 from .weights import Sides, WeightInventory, sides_of
 
 _LOOK_BACK = 4  # products between an attention's two, such as those of relative positions

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...flops.conventions import CONVENTIONS
 from ...flops.cost import Batch, CostModel, Term
-from ..model_facts import ModelFacts
+from ..products.model_facts import ModelFacts
 from .observed_cost import Observation
 
 AGREEMENT = 0.015  # so that a count that passes is within 2% of the truth

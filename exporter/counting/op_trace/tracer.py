@@ -16,7 +16,8 @@ from ...introspection import module_info
 from ...introspection.memo import modules_of, one_of_each_class
 from ...torch_compat import compiled_code, private_api
 from ...torch_compat.patcher import Patcher
-from ..attention_masks import AttentionClue, MaskReader
+from ..products.attention_masks import AttentionClue, MaskReader
+from ..products.terms import InputShape, TracedMatmul
 from . import fused_kernels
 from .matmul_rules import RULES, UNPRICED, Matmul, attention_products, may_hide_products
 from .provenance import (
@@ -27,7 +28,6 @@ from .provenance import (
     WeightRef,
     tensors_in,
 )
-from .scaling import InputShape, TracedMatmul
 
 # A trace may take a few seconds: this many calls of modules, less one for every few modules that it has to list.
 MAX_MODULE_CALLS = 12_000

@@ -11,9 +11,9 @@ from torch import Tensor, is_grad_enabled, nn
 from ...adapters.interface import Args, Kwargs
 from ...core.phases import INFERENCE_PHASES
 from ...core.records import BatchInput, CallCost, ForwardCall
-from ...counting.attention_masks import MaskReader
 from ...counting.audit.auditor import Auditor
 from ...counting.measurement import Measurement, batch_of
+from ...counting.products.attention_masks import MaskReader
 from ...counting.resolver import CostResolver, KnownCall
 from ...introspection import batch_inputs, libraries
 from ...introspection.arguments import Arguments, InputSpec, kept_for_replays, named_arguments, shapes_only

@@ -13,7 +13,7 @@ from torch import nn
 
 from ...core.records import CallCost, ForwardCall
 from ...counting.audit.auditor import Auditor
-from ...counting.prior_costs import cost_without_forward
+from ...counting.priors.prior_costs import cost_without_forward
 from ...counting.resolver import CostResolver
 from ...introspection import discovery, heap, libraries, module_info
 from ...introspection.memo import modules_of, one_look, parameters_of

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from ...core.records import ParallelLayout
-from ...counting.from_modules import ModuleTreeCounter
-from ...counting.prior_costs import known_architecture
+from ...counting.priors.from_modules import ModuleTreeCounter
+from ...counting.priors.prior_costs import known_architecture
 from ...flops.cost import TEXT
 from ...introspection import libraries, module_info
 from ...introspection.heap import HeapScan

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...counting.from_modules import ModuleTreeCounter
-from ...counting.prior_costs import known_architecture
+from ...counting.priors.from_modules import ModuleTreeCounter
+from ...counting.priors.prior_costs import known_architecture
 from ...flops.conventions import CONVENTIONS
 from ...flops.cost import TEXT, text_batch
 from ..loading import loading

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from ...core.records import ParallelLayout
-from ...counting.from_modules import ModuleTreeCounter
-from ...counting.model_facts import facts_of
-from ...counting.op_trace.scaling import InputShape, TracedMatmul, attribute
 from ...counting.op_trace.tracer import ForwardTracer
-from ...counting.prior_costs import known_architecture
+from ...counting.priors.from_modules import ModuleTreeCounter
+from ...counting.priors.prior_costs import known_architecture
+from ...counting.products.model_facts import facts_of
+from ...counting.products.terms import InputShape, TracedMatmul, attribute
 from ...flops.cost import InputLengths, Term
 from ...introspection import module_info
 from ...torch_compat import private_api

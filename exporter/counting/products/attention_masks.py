@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.records import Reading
-from ..flops.cost import ALL_PAIRS, CAUSAL, Pattern
-from ..introspection.arguments import Read
-from ..introspection.block_masks import MaskRule, rule_in_graph
-from ..torch_compat import compiled_code, private_api
+from ...core.records import Reading
+from ...flops.cost import ALL_PAIRS, CAUSAL, Pattern
+from ...introspection.arguments import Read
+from ...introspection.block_masks import MaskRule, rule_in_graph
+from ...torch_compat import compiled_code, private_api
 
 MAX_READ_PAIRS = 2**22  # of one mask; a larger one is read for evenly spaced queries
 HIDING_SCORE = -5_000.0  # a score below this is masked out: masks add -10,000 or less

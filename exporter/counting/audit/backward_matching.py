@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from .operator_rules import Attention, Convolution, Product, Shape, Work
-from .sightings import Pass, Sighting
+from .parsed_log import Pass, Sighting
 from .weights import Sides, WeightInventory, sides_of
 
 

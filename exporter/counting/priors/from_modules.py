@@ -13,13 +13,13 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from ..flops.cost import ALL_PAIRS, DECODER, MEDIA, TEXT, ZERO_COST, CostModel, Term, Unit, merged
-from ..flops.formula import Architecture, terms_of
-from ..flops.layers import AttentionShape
-from ..introspection import module_info
-from ..introspection.discovery import runs_its_model_once
-from ..introspection.memo import one_of_each_class
-from ..torch_compat import private_api
+from ...flops.cost import ALL_PAIRS, DECODER, MEDIA, TEXT, ZERO_COST, CostModel, Term, Unit, merged
+from ...flops.formula import Architecture, terms_of
+from ...flops.layers import AttentionShape
+from ...introspection import module_info
+from ...introspection.discovery import runs_its_model_once
+from ...introspection.memo import one_of_each_class
+from ...torch_compat import private_api
 
 _TOWERS = re.compile(r"vision(_tower|_model|_encoder)?|visual|audio_tower|multi_modal_projector|vpm|resampler")
 _HEADS = re.compile(r"lm_head|embed_out|score|cls|classifier|pooler|qa_outputs")

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ..core.records import ParallelLayout
-from ..introspection import module_info
-from ..introspection.memo import modules_of, one_of_each_class
+from ...core.records import ParallelLayout
+from ...introspection import module_info
+from ...introspection.memo import modules_of, one_of_each_class
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from torch import nn
 
-from ..core.records import CallCost
-from ..flops import registry
-from ..flops.config import load_config
-from ..flops.cost import MEDIA, TEXT, CostModel, Term
-from ..flops.formula import Architecture, architecture_of
-from ..introspection import discovery, libraries, module_info
-from ..introspection.memo import parameters_of
-from ..runtime.signals import ignoring
-from ..settings import Settings
-from ..torch_compat import private_api
+from ...core.records import CallCost
+from ...flops import registry
+from ...flops.config import load_config
+from ...flops.cost import MEDIA, TEXT, CostModel, Term
+from ...flops.formula import Architecture, architecture_of
+from ...introspection import discovery, libraries, module_info
+from ...introspection.memo import parameters_of
+from ...runtime.signals import ignoring
+from ...settings import Settings
+from ...torch_compat import private_api
 from .from_modules import ModuleTreeCounter
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...flops.cost import ALL_PAIRS, MEDIA, Pattern, Term, Unit
-from ..attention_masks import AttentionClue
-from ..model_facts import ModelFacts
-from .provenance import WeightRef
+from ..op_trace.provenance import WeightRef
+from .attention_masks import AttentionClue
+from .model_facts import ModelFacts
 
 _ROUTER_REACH = 8  # products from a router to the last of its experts' matrices
 

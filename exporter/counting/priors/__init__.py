@@ -1,0 +1,1 @@
+"""The cost of a model before any call of it has been measured."""
