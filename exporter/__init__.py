@@ -6,9 +6,9 @@ The names in `__all__` are public, as are the callbacks and the hook in `exporte
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .agent.handle import Agent
 from .api import phase, profile, run, start, step, stop
 from .core.snapshot import Snapshot
-from .handle import Agent
 from .version import __version__
 
 # Loaded on first use, to keep the import quick.

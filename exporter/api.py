@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from .handle import Agent
-from .named_run import NamedRun
+from .agent.handle import Agent, NamedRun
 from .runtime.errors import ErrorReporter
 from .runtime.exit import ExitWatcher, failure_of
 from .runtime.identity import identify
 
 if TYPE_CHECKING:
-    from .agent import LiveAgent
+    from .agent.live import LiveAgent
 
 _lock = threading.RLock()
 _agent: "LiveAgent | None" = None
@@ -91,12 +90,12 @@ def start(
             _agent.track(models)
             return _agent
         with errors.guard("start"):
-            from . import standby
+            from .autostart import standby
 
             if settings.disabled:
                 standby.give_way()
             else:
-                from .agent import LiveAgent
+                from .agent.live import LiveAgent
 
                 _agent = LiveAgent(settings, errors)
                 _agent.begin(models, meter_provider, standby.give_way())

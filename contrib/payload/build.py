@@ -28,6 +28,8 @@ PURE = {
 }
 PSUTIL, MSGSPEC = "psutil==7.2.2", "msgspec==0.23.0"
 SCRIPTS = ("run", "task-prolog", "slurm.env", "user-site.pth")
+# The folder that goes on a job's PYTHONPATH. A chart and a payload of different releases meet here, so it never moves.
+HOOKS = "exporter/cli/bootstrap"
 _MOVED = "|".join((*PURE, "psutil"))
 
 
@@ -60,7 +62,7 @@ def build(folder, machine):
     libraries, linux = package / "_libraries", [f"manylinux{each}_{machine}" for each in ("2014", "_2_28")]
     for_commands = shutil.ignore_patterns("__pycache__", "cli", "tools")
     shutil.copytree(ROOT / "exporter", package, ignore=for_commands)
-    shutil.copytree(ROOT / "exporter/cli/bootstrap", package / "cli/bootstrap", ignore=for_commands)
+    shutil.copytree(package / "autostart/bootstrap", folder / HOOKS)
     fetch(PURE.values(), PYTHONS[0], ["any"], libraries, licences)
     fetch([PSUTIL], PYTHONS[0], linux, libraries, licences)
     for each in libraries.iterdir():  # such as a wheel's examples

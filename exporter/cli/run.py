@@ -30,7 +30,7 @@ def run(
     given = {"port": port, "run": name}
     read_settings(given, ErrorReporter())
     variables = {f"MFU_EXPORTER_{option.upper()}": str(value) for option, value in given.items() if value is not None}
-    paths = (str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH"))
+    paths = (str(Path(__file__).parents[1] / "autostart" / "bootstrap"), os.environ.get("PYTHONPATH"))
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if command[0].endswith(".py"):
         command = [sys.executable, *command]

@@ -50,8 +50,8 @@ def test_a_projects_own_exporter_module_is_neither_run_nor_shadowed(imported, tm
 
 
 def test_a_script_that_imports_the_agent_late_gets_the_one_that_runs(tmp_path):
-    late = "import exporter.api, exporter.handle; agent = exporter.api.running()"
-    shown = "print(exporter.start() is agent, isinstance(agent, exporter.handle.Agent), agent.snapshot().steps)"
+    late = "import exporter.api, exporter.agent.handle; agent = exporter.api.running()"
+    shown = "print(exporter.start() is agent, isinstance(agent, exporter.agent.handle.Agent), agent.snapshot().steps)"
     (tmp_path / "train.py").write_text("\n".join((TRAINS, late, shown)))
     assert cli("run", tmp_path / "train.py").stdout == "True True 3\n"
 

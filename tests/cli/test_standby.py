@@ -128,7 +128,7 @@ def test_a_failure_just_after_the_agent_takes_over_is_served(launch, tmp_path):
 def test_after_a_while_only_a_rank_that_waits_for_others_is_starting(launch, tmp_path):
     code = """
         import pathlib, sys, time, torch
-        sys.modules["_mfu_exporter.standby"].STARTING_SECONDS = 0
+        sys.modules["_mfu_exporter.autostart.standby"].STARTING_SECONDS = 0
         while not pathlib.Path(__file__).with_name("go").exists():
             time.sleep(0.1)
         torch.distributed.init_process_group("gloo")
@@ -144,7 +144,7 @@ def test_looking_at_a_rank_cannot_deadlock_with_its_garbage_collector(tmp_path):
     (tmp_path / "script.py").write_text(
         textwrap.dedent("""
             import gc, sys, threading, time, torch
-            sys.modules["_mfu_exporter.standby"].LOOK_SECONDS = 0
+            sys.modules["_mfu_exporter.autostart.standby"].LOOK_SECONDS = 0
 
             def litter(threshold):
                 gc.set_threshold(threshold)

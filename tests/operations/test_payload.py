@@ -76,8 +76,9 @@ def test_its_native_libraries_load_in_the_oldest_and_the_newest_python(injected,
     port = free_port()
     code = f"""
 import urllib.request
-import _mfu_exporter.standby, _mfu_exporter.sinks.record.sink, _mfu_exporter.sinks.logger, _mfu_exporter.devices.nvml
-_mfu_exporter.standby.begin_in_rank()
+import _mfu_exporter.autostart.standby, _mfu_exporter.sinks.record.sink
+import _mfu_exporter.sinks.logger, _mfu_exporter.devices.nvml
+_mfu_exporter.autostart.standby.begin_in_rank()
 print(urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open("http://127.0.0.1:{port}").read().decode())
 """
     done = injected(other_python(version), code, RANK=1, WORLD_SIZE=2, MFU_EXPORTER_PORT=port)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
-from exporter.sinks.prometheus.torchrun import LastScrape, failure_snapshots
+from exporter.autostart.launcher import LastScrape, failure_snapshots
 from tests.support.processes import Scrape, background, eventually, free_port, torchrun
 
 WAITING = "for a scrape to see which rank failed"

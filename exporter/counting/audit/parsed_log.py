@@ -6,8 +6,8 @@ from enum import Enum, auto
 from itertools import combinations, count
 
 from ...torch_compat.operator_log import Operator
-from ..op_trace.matmul_rules import may_hide_products
 from ..products.attention_masks import AttentionClue
+from ..products.custom_operators import may_hide_products
 from . import template_kernels
 from .annotator import GRADIENTS_LABEL, NOTE_LABEL, Note
 from .operator_rules import RULES, Attention, Convolution, Product, Shape, Work, attention_of

@@ -7,8 +7,7 @@ from torch import nn
 
 from ...introspection import libraries, module_info
 from ...torch_compat import private_api
-from ..products.terms import TracedMatmul
-from .provenance import WeightRef
+from ..products.terms import TracedMatmul, WeightRef
 
 
 def size_and_training(matrix: WeightRef, chosen_experts: int) -> tuple[float, bool]:

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -146,20 +145,3 @@ RULES: dict[str, Rule] = {
 }
 # These hold products too, which no rule prices.
 UNPRICED = frozenset(("bilinear", "cdist", "addbmm", "_sparse_mm", "linalg_multi_dot", "chain_matmul", "__rmatmul__"))
-_OWN_NAMESPACES = (
-    "aten",
-    "prims",
-    "profiler",
-    "c10d",
-    "_c10d_functional",
-    "_c10d_functional_autograd",
-    "fsdp",
-    "inductor",
-)
-_NO_PRODUCTS = re.compile(r"norm|rope|rotary|act|glu|gelu|silu|quant|entropy|softmax|permute|gather|reduce|copy")
-
-
-def may_hide_products(operator: str) -> bool:
-    """For a registered operator, named as "namespace::name"."""
-    namespace, separator, name = operator.partition("::")
-    return bool(separator) and namespace not in _OWN_NAMESPACES and not _NO_PRODUCTS.search(name)

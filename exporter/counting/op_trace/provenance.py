@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -11,29 +10,13 @@ from ...flops.cost import DECODER, MEDIA, TEXT
 from ...introspection import module_info
 from ...introspection.memo import modules_of, named_modules_of
 from ...torch_compat import private_api
+from ..products.terms import WeightRef
 
 STREAM_BITS = {DECODER: 1, TEXT: 2, MEDIA: 4}  # a tensor made from several belongs to the first
 ACTIVATION = 8  # made from some other input, or by a product
 _SELECTS = frozenset(("__getitem__", "index_select"))
 _FROM_FIRST = frozenset(("to", "type_as", "expand_as", "view_as", "reshape_as"))
 _CUTS_GRADIENT = frozenset(("detach", "data", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones"))
-
-
-@dataclass(eq=False)
-class WeightRef:
-    """A weight that is meant for a product."""
-
-    reference: weakref.ref[nn.Module]  # to its module
-    name: str
-    path: str
-    counted: bool = False
-    used_plainly: bool = False  # added to an activation, say, as a position table is
-
-    @property
-    def module(self) -> nn.Module:
-        module = self.reference()
-        assert module is not None, "only asked while the model is alive"
-        return module
 
 
 class TensorSource(NamedTuple):

@@ -17,15 +17,15 @@ from ...introspection.memo import modules_of, one_of_each_class
 from ...torch_compat import compiled_code, private_api
 from ...torch_compat.patcher import Patcher
 from ..products.attention_masks import AttentionClue, MaskReader
-from ..products.terms import InputShape, TracedMatmul
+from ..products.custom_operators import may_hide_products
+from ..products.terms import InputShape, TracedMatmul, WeightRef
 from . import fused_kernels
-from .matmul_rules import RULES, UNPRICED, Matmul, attention_products, may_hide_products
+from .matmul_rules import RULES, UNPRICED, Matmul, attention_products
 from .provenance import (
     ACTIVATION,
     STREAM_BITS,
     TensorProvenance,
     TensorSource,
-    WeightRef,
     tensors_in,
 )
 

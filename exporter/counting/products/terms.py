@@ -1,16 +1,35 @@
 """Deciding what each product of a watched forward grows with: tokens, pairs or samples."""
 
+import weakref
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from torch import nn
+
 from ...flops.cost import ALL_PAIRS, MEDIA, Pattern, Term, Unit
-from ..op_trace.provenance import WeightRef
 from .attention_masks import AttentionClue
 from .model_facts import ModelFacts
 
 _ROUTER_REACH = 8  # products from a router to the last of its experts' matrices
+
+
+@dataclass(eq=False)
+class WeightRef:
+    """A weight that is meant for a product."""
+
+    reference: weakref.ref[nn.Module]  # to its module
+    name: str
+    path: str
+    counted: bool = False
+    used_plainly: bool = False  # added to an activation, say, as a position table is
+
+    @property
+    def module(self) -> nn.Module:
+        module = self.reference()
+        assert module is not None, "only asked while the model is alive"
+        return module
 
 
 @dataclass(frozen=True)

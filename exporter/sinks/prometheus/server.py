@@ -14,11 +14,11 @@ from ...runtime import local_socket
 from ...runtime.stderr import say
 from ..interface import Sink, Source
 from .http import Endpoint
+from .last_scrape import LauncherClient
 from .linger import ScrapeTimes, with_scrape, without_doubtful_failure
 from .page import CONTENT_TYPE, ExpositionRenderer
 from .peer_snapshots import PeerSnapshots
 from .targets import TargetEntry, reachable_at
-from .torchrun import LauncherClient
 
 TICK_SECONDS = 1.5
 JOIN_SECONDS = 2.0  # to hear from a leader, or for the port that a dead one held to come free

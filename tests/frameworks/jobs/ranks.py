@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 import exporter
-import exporter.agent
+import exporter.agent.live
 from exporter import api
 from tests.support.cuda_sim import controls
 from tests.support.processes import free_port

@@ -6,25 +6,25 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from .accounting.accountant import Accountant
-from .core.snapshot import Snapshot, ending
-from .devices.sensors import Sensors
-from .diagnosis.findings import own_shares
-from .diagnosis.watcher import Watcher
-from .flops.conventions import CONVENTIONS
+from ..accounting.accountant import Accountant
+from ..core.snapshot import Snapshot, ending
+from ..devices.sensors import Sensors
+from ..diagnosis.findings import own_shares
+from ..diagnosis.watcher import Watcher
+from ..flops.conventions import CONVENTIONS
+from ..history.closing import ClosingSummary
+from ..recording.hooks.install import Hooks
+from ..recording.hooks.user_blocks import PhaseBlock, StepBlock
+from ..recording.recorder import Recorder
+from ..recording.timing.gc_timer import GcTimer
+from ..runtime.errors import ErrorReporter
+from ..runtime.identity import Identity, identify
+from ..settings import MAX_PROFILE_STEPS, Settings
+from ..sinks import wanted_sinks
+from ..sinks.interface import Sink, Source
+from ..torch_compat.private_api import compilations
 from .handle import Agent
-from .history.closing import ClosingSummary
-from .recording.hooks.install import Hooks
-from .recording.hooks.user_blocks import PhaseBlock, StepBlock
-from .recording.recorder import Recorder
-from .recording.timing.gc_timer import GcTimer
 from .runs import Run, RunStack
-from .runtime.errors import ErrorReporter
-from .runtime.identity import Identity, identify
-from .settings import MAX_PROFILE_STEPS, Settings
-from .sinks import wanted_sinks
-from .sinks.interface import Sink, Source
-from .torch_compat.private_api import compilations
 
 IMPLAUSIBLE = (
     "MFU reads {:.2f}, above the device's peak. Check peak_flops, peak_dtype and parallelism. "

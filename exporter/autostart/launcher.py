@@ -13,59 +13,20 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Any
 
-from ...core.metrics import LIFECYCLE_METRICS
-from ...core.snapshot import ENDED_STATES, Snapshot
-from ...runtime import local_socket
-from ...runtime.stderr import say
-from .http import Endpoint
-from .linger import JITTER_SECONDS
-from .page import CONTENT_TYPE, ExpositionRenderer
-from .peer_snapshots import NOTICE_SECONDS
-
-_TOKEN_VARIABLE = "_MFU_EXPORTER_LAUNCHER"
-
-
-@dataclass(frozen=True)
-class LastScrape:
-    """What the launcher needs in order to stand in for the serving rank, as of the last scrape."""
-
-    address: str
-    port: int
-    linger_seconds: float
-    run: str
-    world_size: int
-    running: list[int]
-    showed_failure: bool
-    labels: dict[str, str]
-    first_scraped_at: float  # on the monotonic clock
-
-
-class LauncherClient:
-    """The serving rank's end. The launcher reads only as it exits, so it is told only of changes."""
-
-    def __init__(self, linger_seconds: float) -> None:
-        self._linger_seconds, self._token = linger_seconds, os.environ.get(_TOKEN_VARIABLE)
-        self._told: LastScrape | None = None
-
-    def tell(
-        self, address: str, port: int | None, scraped: Sequence[Snapshot], labels: dict[str, str], first_at: float
-    ) -> None:
-        if not (self._token and self._linger_seconds and port and scraped):
-            return
-        running = [snapshot.rank for snapshot in scraped if snapshot.state not in ENDED_STATES]
-        failed = any(snapshot.failure for snapshot in scraped)
-        run, world_size = scraped[0].run, scraped[0].world_size
-        handover = LastScrape(address, port, self._linger_seconds, run, world_size, running, failed, labels, first_at)
-        if handover != self._told and (channel := local_socket.follow(local_socket.address_of(self._token, 0))):
-            with channel:
-                local_socket.send(asdict(handover), channel)
-            self._told = handover
+from ..core.metrics import LIFECYCLE_METRICS
+from ..core.snapshot import Snapshot
+from ..runtime import local_socket
+from ..runtime.stderr import say
+from ..sinks.prometheus.http import Endpoint
+from ..sinks.prometheus.last_scrape import LAUNCHER_VARIABLE, LastScrape
+from ..sinks.prometheus.linger import JITTER_SECONDS
+from ..sinks.prometheus.page import CONTENT_TYPE, ExpositionRenderer
+from ..sinks.prometheus.peer_snapshots import NOTICE_SECONDS
 
 
 @cache
@@ -73,7 +34,7 @@ def watch() -> None:
     """For the launcher, before it starts its ranks. It adds no thread, and does nothing more until the process ends."""
     token = secrets.token_hex(16)
     if local_socket.SUPPORTED and (listener := local_socket.lead(local_socket.address_of(token, 0))):
-        os.environ[_TOKEN_VARIABLE] = token
+        os.environ[LAUNCHER_VARIABLE] = token
         atexit.register(_at_exit, listener)
 
 

@@ -18,15 +18,15 @@ from time import monotonic
 from types import CodeType
 from typing import Any
 
-from .core.snapshot import WITHDRAWN, Snapshot, ending
-from .runtime import local_socket
-from .runtime.errors import ErrorReporter
-from .runtime.exit import ExitWatcher
-from .runtime.frames import of_other_threads
-from .runtime.identity import Identity, identify
-from .settings import Settings, read_settings
-from .sinks.interface import Source
-from .sinks.prometheus.server import NodeMetricsServer
+from ..core.snapshot import WITHDRAWN, Snapshot, ending
+from ..runtime import local_socket
+from ..runtime.errors import ErrorReporter
+from ..runtime.exit import ExitWatcher
+from ..runtime.frames import of_other_threads
+from ..runtime.identity import Identity, identify
+from ..settings import Settings, read_settings
+from ..sinks.interface import Source
+from ..sinks.prometheus.server import NodeMetricsServer
 
 LOOK_SECONDS, HANDOVER_SECONDS = 0.5, 3.0
 STARTING_SECONDS = 600.0  # after which only a rank that waits for others is still taken to be starting

@@ -1,16 +1,36 @@
-"""What `with exporter.run(name)` gives."""
+"""What users hold: the agent that `start()` returns, and the run that `with exporter.run(name)` gives."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .core.snapshot import Snapshot
-from .handle import Agent
-from .runtime.identity import identify
+from ..core.snapshot import Snapshot
+from ..runtime.identity import Identity, identify
 
 if TYPE_CHECKING:
-    from .agent import LiveAgent
+    from .live import LiveAgent
     from .runs import Run
+
+
+class Agent:
+    """What `exporter.start()` returns. This base is the inert one, which `MFU_EXPORTER_DISABLED=1` gives."""
+
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
+
+    @property
+    def port(self) -> int | None:
+        """The port that serves this process, or None if none does."""
+        return None
+
+    def snapshot(self) -> Snapshot:
+        """This rank's numbers now. After `stop()`, its last ones."""
+        identity = self._identity
+        return Snapshot(identity.run, identity.rank, identity.world_size, "finished", unavailable="disabled")
+
+    def _repr_html_(self) -> str:
+        """What Jupyter shows."""
+        return self.snapshot()._repr_html_()
 
 
 class NamedRun(Agent):

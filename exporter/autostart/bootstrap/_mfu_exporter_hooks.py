@@ -28,7 +28,7 @@ _SIGNS_OF_A_LAUNCH = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_S
 
 def _is_the_agent(spec: Any) -> bool:
     folders = getattr(spec, "submodule_search_locations", None) or ()
-    return any(os.path.isfile(os.path.join(folder, "cli", "bootstrap", "sitecustomize.py")) for folder in folders)
+    return any(os.path.isfile(os.path.join(folder, "autostart", "bootstrap", "sitecustomize.py")) for folder in folders)
 
 
 def _agent_module(name: str) -> Any:
@@ -96,7 +96,7 @@ def _stand_by_in_rank(torch: Any) -> None:
     multiprocessing = sys.modules.get("multiprocessing")
     is_worker = multiprocessing is not None and (_is_being_spawned() or multiprocessing.parent_process() is not None)
     if not is_worker and any(name in os.environ for name in _SIGNS_OF_A_LAUNCH) and not _torch_is_too_old():
-        _agent_module("standby").begin_in_rank()
+        _agent_module("autostart.standby").begin_in_rank()
 
 
 def _start_with_first_optimizer(module: Any) -> None:
@@ -132,9 +132,9 @@ def _watch_launches(module: Any) -> None:
     def launch_agent(config: Any, *args: Any, **kwargs: Any) -> Any:
         # A launcher whose Python lacks the package does without. If its ranks lack it too, they say so.
         with _harmlessly():
-            _agent_module("sinks.prometheus.torchrun").watch()
+            _agent_module("autostart.launcher").watch()
             node = int(config.rdzv_configs.get("rank", 0))
-            _agent_module("standby").begin_in_launcher(node, config.min_nodes, config.nproc_per_node)
+            _agent_module("autostart.standby").begin_in_launcher(node, config.min_nodes, config.nproc_per_node)
         return original(config, *args, **kwargs)
 
     module.launch_agent = launch_agent

@@ -8,12 +8,12 @@ from itertools import count
 from time import perf_counter, time
 from typing import Any
 
-from .accounting.accountant import Accountant
-from .accounting.totals import RunTotals
-from .core.snapshot import Snapshot
-from .recording import active
-from .recording.recorder import Recorder
-from .runtime.errors import ErrorReporter
+from ..accounting.accountant import Accountant
+from ..accounting.totals import RunTotals
+from ..core.snapshot import Snapshot
+from ..recording import active
+from ..recording.recorder import Recorder
+from ..runtime.errors import ErrorReporter
 
 MAX_ENDED_RUNS, ENDED_RUN_SECONDS = 256, 90.0
 

@@ -1,0 +1,1 @@
+"""One running agent, its runs, and the handles that users hold."""
