@@ -19,7 +19,7 @@ _agent: "LiveAgent | None" = None
 _stopping: "LiveAgent | None" = None  # while `stop()` runs, in case another thread forks
 _exit_watcher = ExitWatcher()
 _open_runs: list[NamedRun] = []
-_makeshift: Agent | None = None  # one that `run()` started, which gives way to options that come before any step
+_implicit_agent: Agent | None = None  # one that `run()` started, which gives way to options that come before any step
 
 
 def _models_of(model: object) -> list[Any]:
@@ -81,7 +81,12 @@ def start(
             )
         given = [name for name, value in options.items() if value is not None]
         differing = [name for name in given if _agent and getattr(settings, name) != getattr(_agent.settings, name)]
-        if (differing or meter_provider) and _agent is not None and _agent is _makeshift and not _agent.has_trained:
+        if (
+            (differing or meter_provider)
+            and _agent is not None
+            and _agent is _implicit_agent
+            and not _agent.has_trained
+        ):
             models = _agent.models + models
             stop()
         if _agent is not None:
@@ -133,13 +138,13 @@ def run(name: str) -> AbstractContextManager[Agent]:
 
 @contextmanager
 def _running_as(named: NamedRun) -> Iterator[Agent]:
-    global _makeshift
+    global _implicit_agent
     failure = None
     try:
         with _lock:
             _open_runs.append(named)
             if _agent is None:
-                _makeshift = start()
+                _implicit_agent = start()
             else:
                 named._join(_agent)
         yield named

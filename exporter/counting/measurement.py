@@ -10,7 +10,7 @@ from torch import nn
 
 from ..core.records import BatchInput, CallCost
 from ..flops.cost import TEXT, Batch, CostModel, InputLengths, merged
-from ..introspection.memo import one_look
+from ..introspection.memo import cached_inspection
 from .audit.auditor import Audit, Auditor
 from .audit.observed_cost import Observation, observe
 from .audit.operator_rules import Attention
@@ -129,7 +129,7 @@ class Measurement:
         sides = {seen.work.queries for seen in products if isinstance(seen.work, Attention)}
         return extent.rows in sides and extent.width not in sides
 
-    @one_look()
+    @cached_inspection()
     def read_gradients(self) -> None:
         """As the step ends, when they show which weights were used."""
         if self.nodes is None:

@@ -18,7 +18,7 @@ _answers: ContextVar[defaultdict[object, dict[int, Any]] | None] = ContextVar("m
 
 
 @contextmanager
-def one_look() -> Iterator[None]:
+def cached_inspection() -> Iterator[None]:
     """A stretch in which no module is changed or freed. Nothing is remembered after it."""
     token = _answers.set(defaultdict(dict) if (outer := _answers.get()) is None else outer)
     try:

@@ -15,7 +15,7 @@ from ...torch_compat import compiled_code, operator_log, private_api
 from ...torch_compat.operator_log import OperatorLog, nodes_made
 from ..products.attention_masks import MaskReader
 from .annotator import Annotator
-from .parsed_log import LogReader, Pass, Sightings
+from .parsed_log import LogReader, ParsedLog, Pass
 
 # Audits may take these shares of the run, or of its first hour. The second is for those that only confirm a count.
 NEEDED_SHARE, OPTIONAL_SHARE = 0.0009, 0.0005
@@ -49,7 +49,7 @@ class _Stretch:
         self.is_stopped = True
         return events
 
-    def end(self, found: Sightings, sides: set[int]) -> bool:
+    def end(self, found: ParsedLog, sides: set[int]) -> bool:
         """Returns whether the log is whole."""
         operators = self.log.operators(self.stop())
         LogReader(found, self.annotator.notes, self.log.thread, sides, self.makes_graph).read(operators)
@@ -60,7 +60,7 @@ class Audit:
     """What has been seen of one call."""
 
     def __init__(self, inputs: tuple[BatchInput, ...]) -> None:
-        self.found = Sightings()
+        self.found = ParsedLog()
         texts = [item for item in inputs if item.stream != MEDIA]
         self.sides = {size for item in texts for size in (item.width, item.rows * item.width)}  # that may attend
         self.nodes = range(0)  # that its forward made
@@ -72,7 +72,7 @@ class Audit:
         self.thread = get_ident()
         self._later_nodes: list[range] = []
 
-    def take(self, found: Sightings, is_only_call: bool, made_nodes: range | None) -> bool:
+    def take(self, found: ParsedLog, is_only_call: bool, made_nodes: range | None) -> bool:
         """Its part of a backward's log. Returns whether that backward reached it.
 
         What the loss itself multiplies belongs to a call that is the only one. So do the `made_nodes` of a backward
@@ -205,7 +205,7 @@ class Auditor:
         audits = [audit for audit in self.awaiting if audit.thread == get_ident()]
         if (stretch := self._stretch) is None or not audits:
             return
-        found, is_whole = Sightings(), False
+        found, is_whole = ParsedLog(), False
         try:
             with self.charging(audits, FULL_COST_FACTOR):
                 is_whole = stretch.end(found, audits[0].sides) and completed

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from .operator_rules import Attention, Convolution, Product, Shape, Work
-from .parsed_log import Pass, Sighting
+from .parsed_log import LoggedProduct, Pass
 from .weights import Sides, WeightInventory, sides_of
 
 
@@ -16,7 +16,7 @@ from .weights import Sides, WeightInventory, sides_of
 class Family:
     """How often the products of one family ran."""
 
-    forward: list[Sighting] = field(default_factory=list)
+    forward: list[LoggedProduct] = field(default_factory=list)
     gradients: float = 0
     recomputed: float = 0
     orders: Counter[Work] = field(default_factory=Counter)  # of the gradients
@@ -41,7 +41,7 @@ def _unordered(*shapes: Shape) -> object:
     return tuple(sorted(tuple(sorted(shape)) for shape in shapes))
 
 
-def _with_results(products: list[Sighting]) -> list[Sighting] | None:
+def _with_results(products: list[LoggedProduct]) -> list[LoggedProduct] | None:
     """Gives each convolution its result's shape, from another of the same tensors. None if one has no such other.
 
     A second derivative convolves any two of a convolution's three tensors, with their dimensions swapped.
@@ -65,7 +65,7 @@ def _with_results(products: list[Sighting]) -> list[Sighting] | None:
     return completed
 
 
-def _unseen_forward(family: Family, matrices: set[Sides]) -> list[Sighting]:
+def _unseen_forward(family: Family, matrices: set[Sides]) -> list[LoggedProduct]:
     """For gradients of products that ran outside the model's forward, as a head does inside a loss."""
     by_weight = [w for w in family.orders if isinstance(w, Product) and sides_of(w.inner, w.columns) in matrices]
     work = max(by_weight or family.orders, key=lambda each: (family.orders[each], getattr(each, "rows", 0)))
@@ -74,12 +74,12 @@ def _unseen_forward(family: Family, matrices: set[Sides]) -> list[Sighting]:
         ran = family.orders[work] if distinct else math.ceil(family.gradients / 2)
     else:
         ran = family.orders[work]
-    return [Sighting(work, Pass.FORWARD) for _ in range(ran)]
+    return [LoggedProduct(work, Pass.FORWARD) for _ in range(ran)]
 
 
 def match(
-    products: list[Sighting], own_nodes: range, inventory: WeightInventory
-) -> tuple[list[Sighting], dict[object, Family]] | None:
+    products: list[LoggedProduct], own_nodes: range, inventory: WeightInventory
+) -> tuple[list[LoggedProduct], dict[object, Family]] | None:
     """The forward's products in order, and their families. None if the size of one cannot be told."""
     if (completed := _with_results(products)) is None:
         return None
@@ -113,11 +113,11 @@ def match(
     return forward, families
 
 
-def _is_opaque_attention(seen: Sighting) -> bool:
+def _is_opaque_attention(seen: LoggedProduct) -> bool:
     return isinstance(seen.work, Attention) and seen.is_opaque
 
 
-def _has_backward(attention: Sighting, products: list[Sighting]) -> bool:
+def _has_backward(attention: LoggedProduct, products: list[LoggedProduct]) -> bool:
     """An unknown kernel's backward shows nothing, but is there if the product that made its input has one."""
     before = [seen for seen in products[: products.index(attention)] if seen.ran_in is Pass.FORWARD]
     return not before or any(

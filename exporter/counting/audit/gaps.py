@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from .backward_matching import Family
 from .operator_rules import Product
-from .parsed_log import Sighting, Sightings
+from .parsed_log import LoggedProduct, ParsedLog
 from .weights import Sides, Weight, WeightInventory, sides_of
 
 
-def _used_weights(found: Sightings, inventory: WeightInventory) -> Counter[Weight]:
+def _used_weights(found: ParsedLog, inventory: WeightInventory) -> Counter[Weight]:
     """Those that must have been multiplied: they got a gradient, or are stored for a kernel of their own."""
     own, anyones = (
         Counter(
@@ -32,7 +32,7 @@ def _used_weights(found: Sightings, inventory: WeightInventory) -> Counter[Weigh
 
 
 def hidden_weights(
-    forward: list[Sighting], found: Sightings, inventory: WeightInventory
+    forward: list[LoggedProduct], found: ParsedLog, inventory: WeightInventory
 ) -> tuple[Counter[Weight], float]:
     """The weights that must have been multiplied though no product had their shape, and the share that truly was not.
 

@@ -12,7 +12,7 @@ from ..products.terms import InputShape, TracedMatmul, attribute
 from .backward_matching import Family, match
 from .gaps import hidden_weights, hides_weight_gradients
 from .operator_rules import Attention, Convolution, Product
-from .parsed_log import Sighting, Sightings
+from .parsed_log import LoggedProduct, ParsedLog
 from .weights import Sides, WeightInventory, sides_of
 
 _LOOK_BACK = 4  # products between an attention's two, such as those of relative positions
@@ -67,7 +67,7 @@ class _Builder:
         fitting = [name for name, own in sizes.items() if own == size]
         return self._stream if self._stream in fitting or not fitting else fitting[0]
 
-    def add(self, forward: list[Sighting], families: Mapping[object, Family]) -> None:
+    def add(self, forward: list[LoggedProduct], families: Mapping[object, Family]) -> None:
         partners = self._attention_pairs(forward)
         for index, seen in enumerate(forward):
             family, work = families[seen.work.family], seen.work
@@ -113,7 +113,7 @@ class _Builder:
         chosen = self._facts.chosen_experts
         return any(count in (each.tokens, each.tokens * chosen) for each in self._extents.values())
 
-    def _attention_pairs(self, forward: list[Sighting]) -> dict[int, tuple[int, int]]:
+    def _attention_pairs(self, forward: list[LoggedProduct]) -> dict[int, tuple[int, int]]:
         """For each product of an unfused attention, the indices of its two products."""
         partners: dict[int, tuple[int, int]] = {}
         widths = {each.width * ranks for each in self._extents.values() for ranks in (1, self._facts.context_parallel)}
@@ -177,7 +177,7 @@ class _Builder:
             )
         )
 
-    def _add_fused(self, base: TracedMatmul, work: Attention, seen: Sighting, layer: int) -> None:
+    def _add_fused(self, base: TracedMatmul, work: Attention, seen: LoggedProduct, layer: int) -> None:
         pairs, clue = work.batch * work.queries * work.keys, seen.clue
         query, key, value = (seen.note and seen.note.needs_gradient) or (True, True, True)
         for macs, wanted in ((work.score_macs, query + key), (work.value_macs, (query or key) + value)):
@@ -239,7 +239,7 @@ class _Builder:
 
 
 def observe(
-    found: Sightings, own_nodes: range, extents: Mapping[str, InputShape], facts: ModelFacts, inventory: WeightInventory
+    found: ParsedLog, own_nodes: range, extents: Mapping[str, InputShape], facts: ModelFacts, inventory: WeightInventory
 ) -> Observation | None:
     """`own_nodes` are the numbers of the autograd nodes that the call made. None if the log cannot be read."""
     if (matched := match(found.products, own_nodes, inventory)) is None:

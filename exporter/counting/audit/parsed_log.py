@@ -29,7 +29,7 @@ class Pass(Enum):
 
 
 @dataclass
-class Sighting:
+class LoggedProduct:
     """One product in the log."""
 
     work: Work
@@ -47,10 +47,10 @@ class Sighting:
 
 
 @dataclass
-class Sightings:
+class ParsedLog:
     """What one or more logs showed."""
 
-    products: list[Sighting] = field(default_factory=list)
+    products: list[LoggedProduct] = field(default_factory=list)
     nodes: set[int] = field(default_factory=set)  # the numbers of the outermost ones that ran
     # The shapes of some rows, and of a matrix that fits them, which an unknown kernel was given.
     opaque_matrices: list[tuple[Shape, Shape]] = field(default_factory=list)
@@ -76,7 +76,7 @@ class _Place:
 class LogReader:
     """Adds one log to the sightings."""
 
-    def __init__(self, found: Sightings, notes: list[Note], thread: int, sides: set[int], makes_graph: bool) -> None:
+    def __init__(self, found: ParsedLog, notes: list[Note], thread: int, sides: set[int], makes_graph: bool) -> None:
         """`sides` are the lengths of the batch. With `makes_graph`, backward itself ran with gradients on."""
         self._found, self._products, self._notes = found, found.products, notes
         self._latest_node: int | None = None
@@ -146,10 +146,10 @@ class LogReader:
         elif (work := template_kernels.flex_attention_of(shapes)) is None:
             self._found.hidden_products = True
         elif "arg_DO" in shapes:
-            self._products.append(Sighting(work, Pass.GRADIENT, None, 2, True, place.node))
+            self._products.append(LoggedProduct(work, Pass.GRADIENT, None, 2, True, place.node))
         else:
             ran_in = Pass.FORWARD if place.node is None else Pass.RECOMPUTED
-            self._products.append(Sighting(work, ran_in, place.note, node=place.node))
+            self._products.append(LoggedProduct(work, ran_in, place.note, node=place.node))
 
     def _read_kernel(self, operator: Operator, place: _Place) -> None:
         """A custom operator, an autograd.Function, or just a labelled range."""
@@ -165,7 +165,7 @@ class LogReader:
                 if len(matrix) == 2 and len(rows) > 1 and rows[-1] in matrix
             ][:1]
         if place.ran_in is not Pass.GRADIENT and (work := self._attention_by_shapes(shapes)) is not None:
-            self._products.append(Sighting(work, place.ran_in, place.note, node=place.node, is_opaque=True))
+            self._products.append(LoggedProduct(work, place.ran_in, place.note, node=place.node, is_opaque=True))
         elif place.ran_in is Pass.FORWARD and may_hide_products(operator.name):
             self._found.doubts.append(f"the operation {operator.name}")
 
@@ -204,8 +204,8 @@ class LogReader:
         self.read([child for child in operator.children if RULES[child.name] and child.node_number >= 0], place)
 
     @staticmethod
-    def _sighting(work: Work, gradients: int, place: _Place) -> Sighting:
-        seen = Sighting(work, place.ran_in, place.note, node=place.node, custom_pass=place.custom_pass)
+    def _sighting(work: Work, gradients: int, place: _Place) -> LoggedProduct:
+        seen = LoggedProduct(work, place.ran_in, place.note, node=place.node, custom_pass=place.custom_pass)
         note = place.note or Note()
         if gradients:
             seen.ran_in, seen.times, seen.custom_pass = Pass.GRADIENT, gradients, 0

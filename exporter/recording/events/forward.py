@@ -18,7 +18,7 @@ from ...counting.resolver import CostResolver, KnownCall
 from ...introspection import batch_inputs, libraries
 from ...introspection.arguments import Arguments, InputSpec, kept_for_replays, named_arguments, shapes_only
 from ...introspection.call_signature import signature_of
-from ...introspection.memo import one_look
+from ...introspection.memo import cached_inspection
 from ...introspection.text_inputs import read_plain_text
 from ...runtime.errors import ErrorReporter
 from ...torch_compat import private_api
@@ -95,7 +95,7 @@ class ForwardRecorder:
             if tracked.resolver is not None:
                 token.call = self._call_of(token, tracked.resolver)
             else:
-                with one_look():
+                with cached_inspection():
                     token.call = self._call_of(token, self._models.build_resolver(tracked, module))
         if token.call is None:
             if in_backward or get_ident() != phases.thread:
@@ -148,7 +148,7 @@ class ForwardRecorder:
         token.known = None if text else resolver.settled.get(signature)
         if token.known is None:
             root = token.module if (model := token.tracked.root()) is None else model
-            with one_look():
+            with cached_inspection():
                 token.known, token.measurement = resolver.plan(
                     root,
                     inputs,

@@ -52,7 +52,7 @@ class RecordedCall:
             if id(module) in recorder.models.tracked:
                 return MethodType(self._recorded_call, module)
             if not recorder.forward.threads:
-                recorder.models.note_stranger(module)
+                recorder.models.note_untracked(module)
         return self._original(module, kind or type(module))
 
     def __reduce__(self) -> tuple[Any, ...]:

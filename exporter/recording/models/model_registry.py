@@ -16,7 +16,7 @@ from ...counting.audit.auditor import Auditor
 from ...counting.priors.prior_costs import cost_without_forward
 from ...counting.resolver import CostResolver
 from ...introspection import discovery, heap, libraries, module_info
-from ...introspection.memo import modules_of, one_look, parameters_of
+from ...introspection.memo import cached_inspection, modules_of, parameters_of
 from ...runtime.errors import ErrorReporter
 from ...settings import Settings
 from ...torch_compat import private_api
@@ -28,7 +28,7 @@ MAX_UNTRAINED_MODELS = 6
 FREE_SCANS, SCAN_SHARE = 32, 0.01  # later ones may take this share of the run
 MAX_EARLY_SCANS = 4
 MAX_IDLE_CALLS = 3  # after which a function that has never trained is left alone until the next recheck
-MAX_STRANGERS = 64
+MAX_UNTRACKED = 64
 
 
 class TrackedModule:
@@ -72,7 +72,7 @@ class ModelRegistry:
         self._described = False
         self._scans, self._scan_seconds, self._began = 0, 0.0, perf_counter()
         self._early_scans = 0
-        self._strangers: dict[int, weakref.ref[nn.Module]] = {}
+        self._untracked: dict[int, weakref.ref[nn.Module]] = {}
         self._cost_without_forward: CallCost | None = None
 
     def is_in_training_mode(self) -> bool:
@@ -86,7 +86,7 @@ class ModelRegistry:
         """Whether it is new, and not the first."""
         return bool(self._roots) and not any(known is model for known in self.roots())
 
-    @one_look()
+    @cached_inspection()
     def add(self, model: nn.Module, parameters: set[int] | None) -> None:
         """Tracks `model`. Its parts that hold any of `parameters` are trained; with None, all of them are."""
         is_frozen = parameters is not None and not parameters
@@ -129,7 +129,7 @@ class ModelRegistry:
         if not tracked.is_trained:
             tracked.is_trained, tracked.resolver, tracked.phase = True, None, None
 
-    @one_look()
+    @cached_inspection()
     def find(self, tensors: list[torch.Tensor], whole_heap: bool) -> bool:
         """Tracks the models that own the tensors of an update. Returns whether any of them was not tracked before."""
         parameters = set(map(id, tensors))
@@ -157,7 +157,7 @@ class ModelRegistry:
         self._describe(seen, [tensor.device for tensor in tensors])
         return any(tracked.is_trained and key not in before for key, tracked in self.tracked.copy().items())
 
-    @one_look()
+    @cached_inspection()
     def find_early(self, tensors: list[torch.Tensor]) -> None:
         """Tracks the models of an optimizer that has just been made, so that their first forward is seen.
 
@@ -177,30 +177,30 @@ class ModelRegistry:
             self.find([tensor for each in heap.scan().optimizers for tensor in in_groups(each)], whole_heap=True)
 
     def _look_around(self, parameters: set[int]) -> heap.HeapScan | None:
-        """The whole heap, while that has taken little time. After that, the strangers that have been called."""
-        began, strangers = (
+        """The whole heap, while that has taken little time. After that, the untracked modules that have been called."""
+        began, untracked = (
             perf_counter(),
-            [module for each in self._strangers.values() if (module := each()) is not None],
+            [module for each in self._untracked.values() if (module := each()) is not None],
         )
-        self._strangers = {}
+        self._untracked = {}
         if self._scans < FREE_SCANS or self._scan_seconds < SCAN_SHARE * (began - self._began):
             seen, self._scans = heap.scan(), self._scans + 1
             self._scan_seconds += (perf_counter() - began) * (self._scans > FREE_SCANS)
             return seen
-        owners = [module for module in strangers if not parameters.isdisjoint(map(id, parameters_of(module)))]
+        owners = [module for module in untracked if not parameters.isdisjoint(map(id, parameters_of(module)))]
         return heap.HeapScan([max(owners, key=discovery.size_of)]) if owners else None
 
     @private_api.dynamo_skip_recursive
-    def note_stranger(self, module: nn.Module) -> None:
+    def note_untracked(self, module: nn.Module) -> None:
         """An untracked module of a tracked class, such as the next model of a sweep."""
-        if self._scans >= FREE_SCANS and len(self._strangers) < MAX_STRANGERS:
-            self._strangers[id(module)] = weakref.ref(module)
+        if self._scans >= FREE_SCANS and len(self._untracked) < MAX_UNTRACKED:
+            self._untracked[id(module)] = weakref.ref(module)
 
     def describe_once(self) -> None:
         if not self._described:
             self._describe(heap.HeapScan(), [])
 
-    @one_look()
+    @cached_inspection()
     def _describe(self, seen: heap.HeapScan, fallback_devices: list[torch.device]) -> None:
         self._described, self._cost_without_forward, layout = True, None, self.run.layout
         self.run.update(self.roots(), seen, fallback_devices)
@@ -230,7 +230,7 @@ class ModelRegistry:
     def cost_without_forward(self) -> CallCost | None:
         """What a token costs, for a step whose forwards were not seen."""
         if self._cost_without_forward is None:
-            with one_look():
+            with cached_inspection():
                 model = max(self.roots(), key=discovery.size_of, default=None)
                 self._cost_without_forward = cost_without_forward(model, self._settings, self.run.layout.tensor)
         return self._cost_without_forward
