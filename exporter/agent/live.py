@@ -204,7 +204,6 @@ class LiveAgent(Agent):
         self._recorder.phases.timeline.abandon()
         self._final, sinks, self._sinks = {}, self._sinks, []
         self._remove_hooks()
-        self._recorder.profiler.abandon()
         self._watcher.abandon()
         self._closing.abandon()
         for sink in sinks:

@@ -250,6 +250,10 @@ class Recorder:
             return None
 
     @dynamo_skip_recursive
+    def wants_audited_backward(self) -> bool:
+        return self.auditor.wants_backward()
+
+    @dynamo_skip_recursive
     def begin_audited_backward(self, makes_graph: bool) -> None:
         with self._errors.guard("audit"):
             self.auditor.begin_backward(makes_graph)
@@ -267,8 +271,8 @@ class Recorder:
     @dynamo_skip_recursive
     def leave_backward(self, previous: str, keeps_graph: bool) -> None:
         try:
-            if not keeps_graph and not self.auditor.awaiting:
-                self.auditor.forwards = 0
+            if not keeps_graph and not self.auditor.thread.awaiting:
+                self.auditor.thread.forwards = 0
             if self._in_backward_tail:
                 self._in_backward_tail = False
                 self.waits.end()

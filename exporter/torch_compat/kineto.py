@@ -1,19 +1,25 @@
-"""One use of torch's Kineto profiler, and the reasons not to use it."""
+"""One use of torch's Kineto profiler, and the reasons not to use it.
 
+It calls the C functions, and not `torch.profiler.profile`. That sets a flag of the whole process, which an interrupt
+could leave on.
+"""
+
+import ctypes
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
-from torch.autograd import profiler
 
-from . import operator_log
-from .patcher import Patcher
-from .private_api import dynamo_skip_frame
+from ..runtime.summons import can_summon_this_thread
+from . import profiler_lease
+from .profiler_lease import ProfilerLease
 
 TEARDOWN = "TEARDOWN_CUPTI"
 SAFE_TEARDOWN_CUDA = (12, 6)
@@ -26,17 +32,19 @@ _OTHER_TRACERS = (
     "ROCP_TOOL_LIB",
     "KINETO_USE_DAEMON",
 )
-_STARTS_A_PROFILER = ("_prepare_profiler", "_enable_profiler")
-_autograd: Any = torch._C._autograd
+OWN_PROFILER = "the program uses a profiler of its own, and torch runs one at a time"
+_C: Any = torch._C
 
 
 def hazard(device: torch.device) -> str | None:
     """Why a profile of this device could harm the run, or would be empty. For the training thread."""
-    if not operator_log.is_free() or "ProfilerStep" in profiler.KinetoStepTracker._step_dict:
-        return "the program uses a profiler of its own, and torch runs one at a time"
+    if profiler_lease.is_used_by_program() or "ProfilerStep" in torch.autograd.profiler.KinetoStepTracker._step_dict:
+        return OWN_PROFILER
+    if not can_summon_this_thread():
+        return "it could not be held to its limits, off the main thread and with Python's garbage collector disabled"
     if variable := next(filter(os.environ.get, _OTHER_TRACERS), None):
         return f"another tracer is attached ({variable} is set), and a device takes one at a time"
-    if device.type.upper() not in {activity.name for activity in _autograd._supported_activities()}:
+    if device.type.upper() not in {activity.name for activity in _C._autograd._supported_activities()}:
         return f"this build of torch cannot profile a device of type {device.type}"
     version = tuple(map(int, re.findall(r"\d+", torch.version.cuda or "")))  # empty on ROCm
     if device.type == "cuda" and () < version < SAFE_TEARDOWN_CUDA and TEARDOWN not in os.environ:
@@ -56,61 +64,96 @@ def _detaching() -> Iterator[None]:
             del os.environ[TEARDOWN]
 
 
+def _skip_destructors_at_exit() -> None:
+    """Kineto's destructors wait for its threads, and so for ever for one that is gone or stuck.
+
+    C's exit handlers run latest first, once Python has ended. These two flush C's files and keep the exit code.
+    """
+    with suppress(AttributeError, OSError, TypeError):  # only glibc has `on_exit`
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
+@cache
+def _let_children_exit() -> None:
+    """From its first use on, Kineto has a thread, which a forked child lacks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_skip_destructors_at_exit)
+
+
+def _native_threads() -> set[int]:
+    return {thread.id for thread in psutil.Process().threads()}
+
+
 class Kineto:
-    """It is prepared, started and stopped by one thread. `give_way` is called before the program starts a profiler."""
+    """A profile of one device. The thread that makes it prepares, starts and stops it."""
 
-    def __init__(self, device: torch.device, give_way: Callable[[], None]) -> None:
-        self.is_recording = False
-        self._device, self._give_way = device, give_way
+    def __init__(self, device: torch.device) -> None:
+        self.lease = ProfilerLease(self._cancel)
+        self._device = device
         on_device = None if device.type == "cpu" else device.type
-        self._profile: Any = profiler.profile(use_kineto=True, record_shapes=True, use_device=on_device)
-        self._patches = Patcher()
-        self._is_own_call = False
-
-    def _giving_way(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @dynamo_skip_frame
-        def start_profiler(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_own_call:
-                self._give_way()
-            return original(*args, **kwargs)
-
-        return start_profiler
+        options: Any = torch.autograd.profiler.profile(use_kineto=True, record_shapes=True, use_device=on_device)
+        self._config, self._activities = options.config(), options.kineto_activities
+        self._is_prepared = False
 
     def _on_device(self) -> AbstractContextManager[object]:
         """Torch waits for the current device, on which the process may have no context yet."""
         return nullcontext() if self._device.type == "cpu" else getattr(torch, self._device.type).device(self._device)
 
     def prepare(self) -> None:
+        self.lease.run(self._prepare)
+
+    def _prepare(self) -> None:
+        _let_children_exit()
         with self._on_device(), _detaching():  # which also has it attach again
-            self._profile._prepare_trace()
-        for name in _STARTS_A_PROFILER:
-            self._patches.wrap_if_present(profiler, name, self._giving_way)
+            self._is_prepared = True
+            _C._autograd._prepare_profiler(self._config, self._activities)
 
     def start(self) -> None:
-        try:
-            self._is_own_call = self.is_recording = True
-            self._profile._start_trace()
-        finally:
-            self._is_own_call = False
+        self.lease.switch_on(self._enable)
 
-    def stop(self, path: Path | None) -> None:
-        """Waits for the device, and writes the trace.
+    def _enable(self) -> None:
+        _C._autograd._enable_profiler(self._config, self._activities)
 
-        Without a path, another profile or a graph's capture is about to begin. Detaching would race with those.
+    def stop(self, path: Path | None, detaches: bool = True) -> None:
+        """Waits for the device, writes the trace if there is a path, and releases the lease. It may be called again.
+
+        Detaching would race with another profile or a graph's capture that is about to begin.
         """
-        self._patches.undo()
-        if not self.is_recording:
-            self.start()
-        with self._on_device(), nullcontext() if path is None else _detaching():
-            self._profile.__exit__(None, None, None)
-            # A thread of Kineto's detaches it within a later call of CUDA, and must not be left waiting for one.
-            for _ in range(DETACHING_CALLS if path is not None and self._device.type == "cuda" else 0):
-                time.sleep(DETACHING_SECONDS / DETACHING_CALLS)
-                torch.cuda.synchronize()
-        if path is not None:
-            self._profile.kineto_results.save(str(path))
+        try:
+            if self._is_prepared and not self.lease.is_on:
+                self.start()
+            results = self.lease.switch_off(lambda: self._disable(detaches))
+        finally:
+            self.lease.release()
+        if results is not None and path is not None:
+            results.save(str(path))
 
-    def abandon(self) -> None:
-        """In a forked child, such as a loader's worker, which would otherwise record for as long as it lives."""
-        self._patches.undo()
-        _autograd._enable_record_function(False)
+    def _disable(self, detaches: bool) -> Any:
+        with self._on_device(), _detaching() if detaches else nullcontext():
+            if self._device.type != "cpu":
+                getattr(torch, self._device.type).synchronize()
+            threads_before = _native_threads()
+            self._is_prepared = False
+            results = _C._autograd._disable_profiler()
+            if detaches and self._device.type == "cuda":
+                self._await_detaching(threads_before)
+        return results
+
+    @staticmethod
+    def _await_detaching(threads_before: set[int]) -> None:
+        """A thread of Kineto's detaches CUPTI within a later call of CUDA, and never ends if CUPTI reports none."""
+        detaching = _native_threads() - threads_before
+        for _ in range(DETACHING_CALLS):
+            time.sleep(DETACHING_SECONDS / DETACHING_CALLS)
+            torch.cuda.synchronize()
+        if detaching & _native_threads():
+            _skip_destructors_at_exit()
+
+    def _cancel(self) -> None:
+        """Ends Kineto's trace from the program's thread, which has no part in it, by joining it and leaving."""
+        if self._is_prepared and not _C._autograd._profiler_enabled():
+            self._is_prepared = False
+            self._enable()
+            _C._autograd._disable_profiler()

@@ -4,39 +4,21 @@ It uses the legacy profiler, which is torch's operator observer and no more. Kin
 is warming up, and sets up CUPTI. `ExecutionTraceObserver` crashes the process on a sparse tensor.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from threading import get_ident
 from typing import Any
 
 import torch
-import torch.autograd.profiler_legacy
 
-from .patcher import Patcher
-from .private_api import dynamo_skip_frame, graph_task_id
+from .profiler_lease import ProfilerLease, observe_operators
 
-_autograd: Any = torch._C._autograd
-_profiler: Any = torch._C._profiler
+_C: Any = torch._C
 _BACKWARD_SCOPE = 1
-_STARTS_A_PROFILER = (
-    (torch.autograd, "_enable_profiler"),
-    (torch.autograd, "_enable_profiler_legacy"),
-    (torch.autograd.profiler, "_enable_profiler"),
-    (torch.autograd.profiler_legacy, "_enable_profiler_legacy"),
-)
-
-# How many nodes this thread has added to autograd's graphs. Each node's number is the count when it was made.
-nodes_made: Callable[[], int] = getattr(_autograd, "_get_sequence_nr", int)
-labelled: Callable[[str], AbstractContextManager[None]] = _profiler._RecordFunctionFast
 
 
-def is_supported() -> bool:
-    return all(hasattr(_autograd, name) for name in ("_enable_profiler_legacy", "_get_sequence_nr", "_clear_callbacks"))
-
-
-def is_free() -> bool:
-    """A thread can have one profiler at a time, and the user's comes first."""
-    return not (_autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
+def labelled(name: str) -> AbstractContextManager[None]:
+    """A range of that name in the log, around the block's operators."""
+    label: AbstractContextManager[None] = _C._profiler._RecordFunctionFast(name)
+    return label
 
 
 class Operator:
@@ -74,59 +56,43 @@ class OperatorLog:
     def __init__(self) -> None:
         self.is_whole = True  # nothing has been left out
         self.thread = 0  # as torch numbers them, known once it has stopped
-        self._owner = get_ident()
-        self._patches = Patcher()
-        self._on = self._stopped_in_backward = False
+        self.lease = ProfilerLease(self.give_up)
 
-    def start(self) -> None:
-        for module, name in _STARTS_A_PROFILER:
-            self._patches.wrap_if_present(module, name, self._giving_way)
-        config = _profiler.ProfilerConfig(
-            _profiler.ProfilerState.CPU, True, False, False, False, False, _profiler._ExperimentalConfig()
-        )
-        self._on = True
-        _autograd._enable_profiler_legacy(config)
+    def start(self) -> bool:
+        """Returns whether the profiler was free."""
+        if not self.lease.take():
+            self.is_whole = False
+            return False
+        profiler = _C._profiler
+        with_shapes_alone = (True, False, False, False, False)
+        config = profiler.ProfilerConfig(profiler.ProfilerState.CPU, *with_shapes_alone, profiler._ExperimentalConfig())
+        self.lease.switch_on(lambda: _C._autograd._enable_profiler_legacy(config))
+        return True
+
+    @property
+    def _is_recording(self) -> bool:
+        """If not, a profiler that this thread has is the program's own."""
+        return self.lease.is_on and not self.lease.is_evicted
 
     def pause(self) -> None:
         """On the thread that asks."""
-        _autograd._enable_record_function(False)
+        if self._is_recording:
+            observe_operators(False)
 
     def resume(self) -> None:
-        _autograd._enable_record_function(self.is_whole or not self._on)
+        observe_operators(self.is_whole or not self._is_recording)
 
     def give_up(self) -> None:
-        if self._on and self.is_whole and get_ident() == self._owner:
+        if self.is_whole and self.lease.is_own_thread:
             self.pause()
         self.is_whole = False
 
-    def _giving_way(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @dynamo_skip_frame
-        def enable_profiler(*args: Any, **kwargs: Any) -> Any:
-            if self._on and (get_ident() == self._owner or graph_task_id() != -1) and self._is_here():
-                self.is_whole = False
-                self._disable()
-                # Backward runs on a copy of the thread's state, so the original is still to be stopped.
-                self._on = self._stopped_in_backward = graph_task_id() != -1
-            return original(*args, **kwargs)
-
-        return enable_profiler
-
-    @staticmethod
-    def _is_here() -> bool:
-        return bool(_autograd._profiler_type() == _profiler.ActiveProfilerType.LEGACY)
-
-    def _disable(self) -> list[list[Any]]:
-        _autograd._enable_record_function(True)
-        return _autograd._disable_profiler_legacy(_autograd._ProfilerDisableOptions(True, self.is_whole))  # type: ignore[no-any-return]
-
     def stop(self) -> list[list[Any]]:
         """It may be called more than once. Returns each thread's events, for `operators`."""
-        events = self._disable() if self._on and self._is_here() else []
-        if self._on and self._stopped_in_backward:
-            _autograd._clear_callbacks()  # the profiler has forgotten the one that it left on this thread
-        self._on = False
-        self._patches.undo()
-        return events
+        try:
+            return (self.lease.switch_off(_C._autograd._disable_profiler_legacy) if self.is_whole else None) or []
+        finally:
+            self.lease.release()
 
     def operators(self, threads: list[list[Any]]) -> list[Operator]:
         """The outermost ones, in order for each thread."""

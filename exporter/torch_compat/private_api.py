@@ -29,11 +29,17 @@ CONVOLUTION_CLASS = "_ConvNd"
 
 is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 graph_task_id: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -1)  # -1 outside backward
+# How many nodes this thread has added to autograd's graphs. Each node's number is the count when it was made.
+nodes_made: Callable[[], int] = getattr(_C._autograd, "_get_sequence_nr", int)
 # Not None or False while dynamo would compile the next frame. Only a frame that it skips can ask.
 compile_callback: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", lambda: None)
 without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 CAN_SKIP_CALLEES = hasattr(_frames, "set_code_exec_strategy")
 _is_fx_tracing: Callable[[], bool] = getattr(_fx, "_get_is_fx_tracing", None) or (lambda: _fx._is_fx_tracing_flag)
+
+
+def in_backward() -> bool:
+    return graph_task_id() != -1
 
 
 def dynamo_skip_frame(function: F) -> F:

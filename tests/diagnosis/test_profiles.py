@@ -130,7 +130,7 @@ def test_a_long_step_is_profiled_only_in_part(monkeypatch):
 
 def test_a_long_rollout_is_recorded_only_until_the_memory_is_spent(monkeypatch):
     monkeypatch.setattr(step_profiler, "MAX_SECONDS", math.inf)
-    monkeypatch.setattr(step_profiler, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(step_profiler, "PEAK_FACTOR", step_profiler.MAX_PEAK_BYTES / 2**20)
     job = Job().start()
     exporter.profile()
     with exporter.phase("generate"), torch.no_grad():

@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from ...introspection import block_masks
 from ...torch_compat import compiled_code, private_api
-from ...torch_compat.operator_log import OperatorLog, labelled, nodes_made
+from ...torch_compat.operator_log import OperatorLog, labelled
 from ...torch_compat.patcher import Patcher
+from ...torch_compat.private_api import nodes_made
 from ..products.attention_masks import AttentionClue, MaskReader
 
 NOTE_LABEL = "mfu-exporter note "  # and its index

@@ -1,9 +1,9 @@
 """Running audits: one forward and the backward that reaches it, within a budget of time."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from threading import get_ident
 from time import perf_counter, thread_time
 from typing import Any
 
@@ -11,8 +11,9 @@ from ...core.records import BatchInput
 from ...flops.cost import MEDIA
 from ...runtime.collector import collector_paused
 from ...runtime.errors import ErrorReporter
-from ...torch_compat import compiled_code, operator_log, private_api
-from ...torch_compat.operator_log import OperatorLog, nodes_made
+from ...torch_compat import compiled_code, profiler_lease
+from ...torch_compat.operator_log import OperatorLog
+from ...torch_compat.private_api import in_backward, nodes_made
 from ..products.attention_masks import MaskReader
 from .annotator import Annotator
 from .parsed_log import LogReader, ParsedLog, Pass
@@ -33,13 +34,16 @@ class _Stretch:
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
         self.log = OperatorLog()
         self.annotator = Annotator(self.log, on_error)
-        self.makes_graph = self.is_stopped = False
-        self.thread = get_ident()
+        self.makes_graph = False
+        self.is_stopped = False
         self.first_node = nodes_made()
 
-    def begin(self, masks: MaskReader | None, arguments: list[Any], dynamo_is_on: bool) -> None:
-        self.log.start()
+    def begin(self, masks: MaskReader | None, arguments: list[Any], dynamo_is_on: bool) -> bool:
+        """Returns whether the profiler was free. Its lease also keeps two threads from patching torch at once."""
+        if not self.log.start():
+            return False
         self.annotator.begin(masks, arguments, dynamo_is_on)
+        return True
 
     def stop(self) -> list[list[Any]]:
         try:
@@ -69,7 +73,6 @@ class Audit:
         self.cannot_repeat = False
         self.seconds = 0.0
         self.stretch: _Stretch | None = None  # of its forward
-        self.thread = get_ident()
         self._later_nodes: list[range] = []
 
     def take(self, found: ParsedLog, is_only_call: bool, made_nodes: range | None) -> bool:
@@ -99,42 +102,49 @@ class Audit:
         return reached
 
 
+class _OfThread(threading.local):
+    """What the auditor knows of one thread. Each that calls models has its own forwards and backwards."""
+
+    @private_api.dynamo_skip_recursive
+    def __init__(self) -> None:
+        self.stretch: _Stretch | None = None  # the latest
+        self.awaiting: list[Audit] = []  # their backward
+        self.forwards = 0  # that train, since the last backward that freed its graph
+
+
 class Auditor:
-    """Owns the operator log, the audits' budget and the latest ratio. One thread at a time uses it."""
+    """Owns the audits' budget and the latest ratio, and logs the forwards and backwards of the thread that calls it."""
 
     def __init__(self, enabled: bool, errors: ErrorReporter) -> None:
-        self.enabled = enabled and operator_log.is_supported()
+        self.enabled = enabled
         self.ratio: float | None = None
-        self.forwards = 0  # that train, since the last backward that freed its graph
-        self.awaiting: list[Audit] = []  # their backward
+        self.thread = _OfThread()
         self._on_error = partial(errors.report, "audit")
-        self._latest: _Stretch | None = None
-        self._began = self._audited_at = perf_counter()
+        self._began = perf_counter()
+        self._audited_at = self._began
         self._spent_seconds = 0.0
         self._was_busy = False  # when an audit was wanted
 
     @property
     def _stretch(self) -> _Stretch | None:
-        """The one that is being logged."""
-        return None if self._latest is None or self._latest.is_stopped else self._latest
+        """The one that is being logged on this thread."""
+        latest = self.thread.stretch
+        return None if latest is None or latest.is_stopped else latest
 
     def stop_stray_log(self) -> None:
         """Between forwards and backwards. A signal handler's exception can land in the code that would stop one."""
-        if (
-            (stretch := self._stretch) is not None
-            and stretch.thread == get_ident()
-            and private_api.graph_task_id() == -1
-        ):
+        stretch = self._stretch
+        if stretch is not None and not in_backward():
             stretch.log.give_up()
             stretch.stop()
-            for audit in self.awaiting:
+            for audit in self.thread.awaiting:
                 audit.is_whole = False
 
     def affords(self, seconds: float, needed: bool) -> bool:
         allowed = (NEEDED_SHARE if needed else OPTIONAL_SHARE) * max(perf_counter() - self._began, HOUR_SECONDS)
-        if not self.enabled or self._spent_seconds + seconds > allowed or private_api.graph_task_id() != -1:
+        if not self.enabled or self._spent_seconds + seconds > allowed or in_backward():
             return False
-        is_free = self._stretch is None and operator_log.is_free() and not compiled_code.compiles_autograd()
+        is_free = profiler_lease.is_free() and not compiled_code.compiles_autograd()
         self._was_busy |= not is_free
         return is_free
 
@@ -152,14 +162,14 @@ class Auditor:
                 audit.seconds += seconds / len(audits)
 
     def begin_forward(self, audit: Audit, masks: MaskReader, arguments: list[Any], dynamo_is_on: bool) -> None:
-        self._latest = audit.stretch = _Stretch(self._on_error)
-        audit.stretch.begin(masks, arguments, dynamo_is_on)
+        self.thread.stretch = audit.stretch = _Stretch(self._on_error)
+        if not audit.stretch.begin(masks, arguments, dynamo_is_on):
+            self._was_busy = True
 
     def end_forward(self, audit: Audit, nodes: range, wanted: bool) -> None:
         """It may be called more than once."""
-        if (stretch := self._stretch) is None or stretch is not audit.stretch:
-            if audit.stretch is not None:
-                audit.stretch.annotator.end()
+        stretch = self._stretch
+        if stretch is None or stretch is not audit.stretch:
             return
         audit.nodes = nodes
         if not wanted:
@@ -169,41 +179,40 @@ class Auditor:
         audit.nodes_of_compiler = stretch.annotator.nodes_of_compiler
         audit.cannot_repeat = stretch.annotator.is_too_long or stretch.annotator.met_nested_tensor
         if audit.is_whole:
-            self.awaiting.append(audit)
+            self.thread.awaiting.append(audit)
             self._audited_at = perf_counter()
 
     def give_up(self) -> None:
         """On this thread's forward."""
-        if (stretch := self._stretch) is not None and stretch.thread == get_ident():
+        if (stretch := self._stretch) is not None:
             stretch.log.give_up()
 
     def note_graph_making(self) -> None:
         """A backward inside the stretch that is being logged runs with gradients on."""
-        if self._stretch is not None:
-            self._stretch.makes_graph = True
+        if (stretch := self._stretch) is not None:
+            stretch.makes_graph = True
 
-    @private_api.dynamo_skip_recursive
     def wants_backward(self) -> bool:
-        is_outermost = self._stretch is None and private_api.graph_task_id() == -1
-        return is_outermost and any(audit.thread == get_ident() for audit in self.awaiting)
+        return bool(self.thread.awaiting) and self._stretch is None and not in_backward()
 
     def begin_backward(self, makes_graph: bool) -> None:
-        too_long = (
-            nodes_made() - self.awaiting[0].nodes.start - sum(a.nodes_of_compiler for a in self.awaiting) > MAX_NODES
-        )
-        if too_long or not operator_log.is_free() or max(audit.seconds for audit in self.awaiting) > MAX_SECONDS:
-            self._was_busy |= not operator_log.is_free()
-            for audit in self.awaiting:
-                audit.is_whole, audit.cannot_repeat = False, too_long
-            self.awaiting = []
+        audits = self.thread.awaiting
+        nodes = nodes_made() - audits[0].nodes.start - sum(audit.nodes_of_compiler for audit in audits)
+        if nodes > MAX_NODES or max(audit.seconds for audit in audits) > MAX_SECONDS:
+            for audit in audits:
+                audit.is_whole = False
+                audit.cannot_repeat = nodes > MAX_NODES
+            self.thread.awaiting = []
             return
-        self._latest = stretch = _Stretch(self._on_error)
+        self.thread.stretch = stretch = _Stretch(self._on_error)
         stretch.makes_graph = makes_graph
-        stretch.begin(None, [], False)
+        if not stretch.begin(None, [], False):
+            self._was_busy = True
 
     def end_backward(self, keeps_graph: bool, completed: bool) -> None:
-        audits = [audit for audit in self.awaiting if audit.thread == get_ident()]
-        if (stretch := self._stretch) is None or not audits:
+        """It may be called more than once."""
+        audits, stretch = list(self.thread.awaiting), self._stretch
+        if stretch is None or not audits:
             return
         found, is_whole = ParsedLog(), False
         try:
@@ -213,16 +222,18 @@ class Auditor:
             made_nodes = range(stretch.first_node, nodes_made()) if stretch.makes_graph else None
             for audit in audits:
                 audit.is_whole &= is_whole
-                if (audit.take(found, self.forwards == 1, made_nodes) and not keeps_graph) or not is_whole:
-                    self.awaiting.remove(audit)
+                was_reached = audit.take(found, self.thread.forwards == 1, made_nodes)
+                if (was_reached and not keeps_graph) or not is_whole:
+                    self.thread.awaiting.remove(audit)
 
     def end_step(self, step: int) -> bool:
         """Returns whether the counts are due to be checked again."""
-        if self._latest is not None:
+        if self.thread.stretch is not None:
             self.stop_stray_log()
-            self._latest, self.awaiting = self._stretch, []
+            self.thread.stretch = self._stretch
+            self.thread.awaiting = []
         if self._was_busy:
-            self._was_busy = not operator_log.is_free()
+            self._was_busy = not profiler_lease.is_free()
             return not self._was_busy
         if step % REPEAT_STEP or perf_counter() - self._audited_at < REPEAT_SECONDS:
             return False

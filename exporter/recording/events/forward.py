@@ -22,7 +22,7 @@ from ...introspection.memo import cached_inspection
 from ...introspection.text_inputs import read_plain_text
 from ...runtime.errors import ErrorReporter
 from ...torch_compat import private_api
-from ...torch_compat.operator_log import nodes_made
+from ...torch_compat.private_api import nodes_made
 from ..models.model_registry import ModelRegistry, TrackedModule
 from ..steps.captured_graphs import CapturedGraphs
 from ..steps.open_step import OpenStep
@@ -117,7 +117,7 @@ class ForwardRecorder:
             # Of several in evaluation mode with no backward between them, the later ones are surely an evaluation.
             phase = "eval" if token.in_eval_mode and step.eval_mode_calls else "forward"
             token.previous_phase = phases.enter_training_forward(phase)
-            self._auditor.forwards += 1
+            self._auditor.thread.forwards += 1
         if tracked.function is None:
             self.threads.add(get_ident())
         if token.measurement is not None:

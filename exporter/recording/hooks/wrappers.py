@@ -37,19 +37,23 @@ def _backward(original: Function) -> Function:
             return original(roots, *args, **kwargs)
         keeps_graph, makes_graph = args[1:3] if len(args) > 2 else (False, False)
         previous = recorder.enter_backward(roots, makes_graph)
-        is_audited = completed = False
+        is_audited = False
         try:
-            if is_audited := bool(recorder.auditor.awaiting) and recorder.auditor.wants_backward():
+            if recorder.auditor.thread.awaiting:
+                is_audited = recorder.wants_audited_backward()
+            if is_audited:
                 recorder.begin_audited_backward(makes_graph)
-            gradients, completed = original(roots, *args, **kwargs), True
-            return gradients
+            gradients = original(roots, *args, **kwargs)
+            if is_audited:
+                recorder.end_audited_backward(keeps_graph, True)
+        except BaseException:
+            if is_audited:
+                recorder.end_audited_backward(keeps_graph, False)
+            raise
         finally:
-            try:
-                if is_audited:
-                    recorder.end_audited_backward(keeps_graph, completed)
-            finally:
-                if previous is not None:
-                    recorder.leave_backward(previous, keeps_graph)
+            if previous is not None:
+                recorder.leave_backward(previous, keeps_graph)
+        return gradients
 
     return run_backward
 

@@ -6,21 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter, sleep
 
-import psutil
 import torch
 
 from ...core.phases import PAUSE_PHASES
+from ...runtime import memory
 from ...runtime.errors import ErrorReporter
+from ...runtime.identity import ranks_on_this_host
 from ...torch_compat import kineto
 from ...torch_compat.kineto import Kineto
-from ...torch_compat.private_api import dynamo_skip_recursive
+from ...torch_compat.private_api import dynamo_skip_recursive, in_backward
 from ..models.run_info import RunInfoBuilder
 from .captured_graphs import CapturedGraphs
 from .open_step import OpenStep
-from .profiler_thread import ProfilerThread
 
 MAX_SECONDS = 10.0  # of recording
-MAX_BYTES = 2**27  # by which it may grow the process. Writing the trace takes about four times as much
+MAX_PREPARED_SECONDS = 600.0  # before that, for the step in which the ranks wait for each other's set-up
+MAX_PEAK_BYTES = 2**29  # by which a profile may grow the process, which it does most as it stops
+FREE_SHARE = 0.5  # of the free memory, that the profiles of a host's ranks may take together
+LEAST_PEAK_BYTES = 2**25
+PEAK_FACTOR = 8  # the peak over what was recorded
 CLOSING_SECONDS = 3.0  # that another thread waits for the training thread to stop it
 USES_GRAPHS = "the program uses CUDA graphs, with which the profiler can hang or crash"
 
@@ -37,8 +41,8 @@ class ProfileOrder:
     is_retake: bool = False  # since a pause came in its first step. If one does again, the steps are all like that
 
 
-def _resident_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
+def _allowed_peak_bytes() -> float:
+    return min(MAX_PEAK_BYTES, FREE_SHARE * memory.free_bytes() / (ranks_on_this_host() or 1))
 
 
 class StepProfiler:
@@ -47,11 +51,15 @@ class StepProfiler:
     def __init__(self, step: OpenStep, run: RunInfoBuilder, graphs: CapturedGraphs, errors: ErrorReporter) -> None:
         self.order: ProfileOrder | None = None
         self.busy_until = 0.0  # the end of its own latest work, which is no delay of the run's
-        self._step, self._run, self._graphs, self._errors = step, run, graphs, errors
+        self._step = step
+        self._run = run
+        self._graphs = graphs
+        self._errors = errors
         self._kineto: Kineto | None = None
-        self._thread: ProfilerThread | None = None
+        self._is_recording = False
         self._steps_left = 0
-        self._deadline = self._most_bytes = math.inf
+        self._deadline = math.inf
+        self._most_bytes = math.inf
 
     @property
     def device(self) -> torch.device:
@@ -59,102 +67,126 @@ class StepProfiler:
 
     @dynamo_skip_recursive
     def between_steps(self, steps_ended: int) -> None:
-        if (order := self.order) is None or steps_ended < order.after_step:
+        order = self.order
+        if order is None or steps_ended < order.after_step:
             return
         if self._kineto is None:
             self._attempt(self._begin, order)
-        elif self._is_own_thread():
-            self._step.is_profiled = True
-            self._steps_left -= self._kineto.is_recording
+        elif self._can_stop_here():
             self._attempt(self._advance, order)
 
     @dynamo_skip_recursive
     def within_step(self, state: str) -> None:
         """Ends a profile that is full, or that would otherwise hold an evaluation or a checkpoint."""
-        if (order := self.order) is None or self._kineto is None or not self._kineto.is_recording:
+        order = self.order
+        if order is None or not self._is_recording or not self._can_stop_here():
             return
         is_pause = state in PAUSE_PHASES and not order.is_retake
-        if is_pause and self._steps_left == order.steps and self._is_own_thread():
+        if is_pause and self._steps_left == order.steps:
             self._attempt(self._retake, order)
-        elif is_pause or self._is_full():
-            self.cut_short(None)
+        elif is_pause or self._is_over():
+            self._attempt(self._finish, order)
 
     @dynamo_skip_recursive
-    def cut_short(self, problem: str | None) -> None:
+    def cut_short(self, problem: str | None = None) -> None:
         """Without a problem, what has been recorded is kept."""
-        if (order := self.order) is not None and self._kineto is not None and self._is_own_thread():
-            order.problem = problem if problem or self._kineto.is_recording else "the run ended first"
+        order = self.order
+        if order is not None and self._can_stop_here():
+            order.problem = order.problem or problem
             self._attempt(self._finish, order)
 
     def close(self) -> None:
-        self.cut_short(None)
-        if (order := self.order) is not None and (thread := self._thread) is not None:
-            thread.summon()
-            deadline = perf_counter() + CLOSING_SECONDS
-            while not order.is_over and perf_counter() < deadline:
-                sleep(0.01)
+        self._deadline = -math.inf  # so the training thread is summoned, if this is another
+        self.cut_short()
+        order, deadline = self.order, perf_counter() + CLOSING_SECONDS
+        while order is not None and self._kineto is not None and perf_counter() < deadline:
+            sleep(0.01)
 
-    def abandon(self) -> None:
-        if (profile := self._release()) is not None:
-            profile.abandon()
+    def _is_over(self) -> bool:
+        """Any thread may ask."""
+        is_evicted = (profile := self._kineto) is not None and profile.lease.is_evicted
+        return is_evicted or perf_counter() > self._deadline or memory.resident_bytes() > self._most_bytes
 
-    def _release(self) -> Kineto | None:
-        profile, thread, self._kineto, self._thread = self._kineto, self._thread, None, None
-        if thread is not None:
-            thread.release()
-        return profile
-
-    def _is_full(self) -> bool:
-        return perf_counter() > self._deadline or _resident_bytes() > self._most_bytes
-
-    def _is_own_thread(self) -> bool:
-        return (thread := self._thread) is not None and thread.is_current
+    def _can_stop_here(self) -> bool:
+        """A summons can also come in the middle of the profiler's own work."""
+        profile = self._kineto
+        return profile is not None and profile.lease.can_end_here and self.busy_until != math.inf
 
     def _attempt(self, action: Callable[[ProfileOrder], None], order: ProfileOrder) -> None:
         try:
             self.busy_until = math.inf
             action(order)
-        except Exception as error:
-            self._errors.report("profile", error)
-            order.problem = f"torch's profiler failed: {error}"
+        except BaseException as error:
+            is_failure = isinstance(error, Exception)
+            order.problem = f"torch's profiler failed: {error}" if is_failure else "it was interrupted"
+            self._deadline = -math.inf
             with self._errors.guard("profile"):
                 self._finish(order)
+            if not is_failure:
+                raise
+            self._errors.report("profile", error)
         finally:
+            self.busy_until = 0.0  # first, since an interrupt can follow any call
             self.busy_until = perf_counter()
 
-    def _begin(self, order: ProfileOrder) -> None:
-        self._thread, self._steps_left = ProfilerThread(lambda: self.cut_short(None)), order.steps
+    def _hazard(self) -> str | None:
         if self._graphs.any_seen:
-            order.problem = USES_GRAPHS
-        elif not self._is_own_thread():
-            order.problem = "the run's steps end inside backward, where a profiler cannot start"
-        else:
-            order.problem = kineto.hazard(self.device)
+            return USES_GRAPHS
+        if in_backward():
+            return "the run's steps end inside backward, where a profiler cannot start"
+        if _allowed_peak_bytes() < LEAST_PEAK_BYTES:
+            return "the host has too little memory free"
+        return kineto.hazard(self.device)
+
+    def _begin(self, order: ProfileOrder) -> None:
+        order.problem = self._hazard()
         if order.problem is not None:
             self._finish(order)
             return
+        self._steps_left = order.steps
+        self._deadline = perf_counter() + MAX_PREPARED_SECONDS
+        self._most_bytes = math.inf
+        self._kineto = profile = Kineto(self.device)
+        if not profile.lease.take():  # another thread's audit has it, so this begins a step later
+            self._kineto = None
+            return
+        profile.lease.keep_until(self._is_over, self.cut_short)
         self._step.is_profiled = True
-        profile = Kineto(self.device, lambda: self.cut_short("the program started a profiler of its own"))
         profile.prepare()
-        self._kineto = profile
         if not self._run.distributed:  # or else one step goes by, in which the ranks wait for each other's set-up
-            self._advance(order)
+            self._start(profile)
+
+    def _start(self, profile: Kineto) -> None:
+        self._most_bytes = memory.resident_bytes() + _allowed_peak_bytes() / PEAK_FACTOR
+        self._deadline = perf_counter() + MAX_SECONDS
+        self._is_recording = True
+        profile.start()
 
     def _advance(self, order: ProfileOrder) -> None:
-        if self._kineto is not None and not self._kineto.is_recording:
-            self._kineto.start()
-            self._deadline, self._most_bytes = perf_counter() + MAX_SECONDS, _resident_bytes() + MAX_BYTES
-        elif self._steps_left <= 0 or self._is_full():
+        self._step.is_profiled = True
+        if self._is_recording:
+            self._steps_left -= 1
+        if self._steps_left <= 0 or self._is_over():
             self._finish(order)
+        elif self._kineto is not None and not self._is_recording:
+            self._start(self._kineto)
 
     def _retake(self, order: ProfileOrder) -> None:
         order.is_retake = True
-        if (profile := self._release()) is not None:
-            profile.stop(None)
+        self._stop(None, detaches=False)
 
     def _finish(self, order: ProfileOrder) -> None:
-        try:
-            if (profile := self._release()) is not None:
-                profile.stop(None if order.problem else order.path)
-        finally:
-            self.order, order.is_over = None, True
+        if self._kineto is not None and self._kineto.lease.is_evicted:
+            order.problem = "the program started a profiler of its own"
+        elif not self._is_recording:
+            order.problem = order.problem or "no step came in time"
+        self._stop(None if order.problem else order.path, detaches=order.problem != USES_GRAPHS)
+        self.order = None
+        order.is_over = True
+
+    def _stop(self, path: Path | None, detaches: bool) -> None:
+        if self._kineto is not None:
+            self._step.is_profiled = True
+            self._kineto.stop(path, detaches)
+        self._kineto = None
+        self._is_recording = False
