@@ -12,11 +12,12 @@ from .runtime.exit import ExitWatcher, failure_of
 from .runtime.identity import identify
 
 if TYPE_CHECKING:
-    from .agent.live import LiveAgent
+    from .agent.serving import ServingAgent
+    from .settings import Settings
 
 _lock = threading.RLock()
-_agent: "LiveAgent | None" = None
-_stopping: "LiveAgent | None" = None  # while `stop()` runs, in case another thread forks
+_agent: "ServingAgent | None" = None
+_stopping: "ServingAgent | None" = None  # while `stop()` runs, in case another thread forks
 _exit_watcher = ExitWatcher()
 _open_runs: list[NamedRun] = []
 _implicit_agent: Agent | None = None  # one that `run()` started, which gives way to options that come before any step
@@ -32,6 +33,23 @@ def _models_of(model: object) -> list[Any]:
         if not isinstance(each, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module or a list of them, not {type(each).__name__}")
     return models
+
+
+def _best_agent(settings: "Settings", errors: ErrorReporter) -> "ServingAgent":
+    """One that measures, or else one that only says why it cannot."""
+    from .agent.serving import ServingAgent
+
+    with errors.guard("start"):
+        from .torch_compat import capabilities
+
+        if warning := capabilities.warning():
+            errors.warn("unsupported_torch", warning)
+        if not capabilities.has("steps"):
+            return ServingAgent(settings, errors, "unsupported_torch")
+        from .agent.live import LiveAgent
+
+        return LiveAgent(settings, errors)
+    return ServingAgent(settings, errors, "internal_error")
 
 
 def start(
@@ -100,13 +118,11 @@ def start(
             if settings.disabled:
                 standby.give_way()
             else:
-                from .agent.live import LiveAgent
-
-                _agent = LiveAgent(settings, errors)
+                _agent = _best_agent(settings, errors)
                 _agent.begin(models, meter_provider, standby.give_way())
                 _exit_watcher.watch(stop)
                 for each in _open_runs:
-                    each._join(_agent)
+                    each._join(_agent, _agent.begin_run)
                 return _agent
         return Agent(identify(settings.run))
 
@@ -146,7 +162,7 @@ def _running_as(named: NamedRun) -> Iterator[Agent]:
             if _agent is None:
                 _implicit_agent = start()
             else:
-                named._join(_agent)
+                named._join(_agent, _agent.begin_run)
         yield named
     except BaseException as error:
         failure = failure_of(error)

@@ -134,6 +134,7 @@ class Patch:
     attribute: str  # a name in the module, or "Class.method"
     role: Role | RoleWithDetails
     optional: bool = False  # only some versions have it, so its absence is no news
+    only: Callable[[str, object], bool] | None = None  # with "Class.*", picks the methods by their names and selves
 
 
 @dataclass(frozen=True)

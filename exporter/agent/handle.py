@@ -1,15 +1,12 @@
 """What users hold: the agent that `start()` returns, and the run that `with exporter.run(name)` gives."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from ..core.snapshot import Snapshot
 from ..runtime.identity import Identity, identify
 
-if TYPE_CHECKING:
-    from .live import LiveAgent
-    from .runs import Run
+ReadSnapshot = Callable[[], Snapshot]
 
 
 class Agent:
@@ -33,28 +30,36 @@ class Agent:
         return self.snapshot()._repr_html_()
 
 
+@dataclass(frozen=True)
+class OpenRun:
+    """An agent's side of a named run."""
+
+    read: ReadSnapshot
+    end: Callable[[str | None], ReadSnapshot]  # takes the failure, if any, and returns what gives the last snapshot
+
+
 class NamedRun(Agent):
     """One run of many in a process. Until it joins an agent it is inert."""
 
     def __init__(self, name: str) -> None:
         super().__init__(identify(name))
-        self._joined: tuple[LiveAgent, Run] | None = None
-        self._read: Callable[[], Snapshot] = super().snapshot
+        self._agent: Agent | None = None
+        self._open: OpenRun | None = None
+        self._read: ReadSnapshot = super().snapshot
 
     @property
     def port(self) -> int | None:
-        return None if self._joined is None else self._joined[0].port
+        return None if self._agent is None else self._agent.port
 
     def snapshot(self) -> Snapshot:
         """This rank's numbers for the run. After the block, its last ones."""
         return self._read()
 
-    def _join(self, agent: "LiveAgent") -> None:
-        with agent.errors.guard("capture"):
-            run = agent.runs.begin(self._identity.run)
-            self._joined, self._read = (agent, run), partial(agent.snapshot_of, run)
+    def _join(self, agent: Agent, begin_run: Callable[[str], OpenRun]) -> None:
+        self._agent = agent
+        self._open = begin_run(self._identity.run)
+        self._read = self._open.read
 
     def _end(self, failure: str | None) -> None:
-        if self._joined is not None:
-            agent, run = self._joined
-            self._read = agent.end_run(run, failure)
+        if self._open is not None:
+            self._read = self._open.end(failure)

@@ -1,12 +1,14 @@
 """Wires the recorder, the accountant and the sinks into one running agent."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 from ..accounting.accountant import Accountant
+from ..core.records import IntervalRecord
 from ..core.snapshot import Snapshot, ending
 from ..devices.sensors import Sensors
 from ..diagnosis.findings import own_shares
@@ -18,13 +20,13 @@ from ..recording.hooks.user_blocks import PhaseBlock, StepBlock
 from ..recording.recorder import Recorder
 from ..recording.timing.gc_timer import GcTimer
 from ..runtime.errors import ErrorReporter
-from ..runtime.identity import Identity, identify
+from ..runtime.identity import Identity
 from ..settings import MAX_PROFILE_STEPS, Settings
-from ..sinks import wanted_sinks
-from ..sinks.interface import Sink, Source
-from ..torch_compat.private_api import compilations
-from .handle import Agent
+from ..torch_compat.counters import compilations
+from .handle import Agent, OpenRun
 from .runs import Run, RunStack
+from .serving import ServingAgent
+from .unsupported import supported_only
 
 IMPLAUSIBLE = (
     "MFU reads {:.2f}, above the device's peak. Check peak_flops, peak_dtype and parallelism. "
@@ -32,12 +34,11 @@ IMPLAUSIBLE = (
 )
 
 
-class LiveAgent(Agent):
+class LiveAgent(ServingAgent):
     """The agent of a process that is being measured."""
 
     def __init__(self, settings: Settings, errors: ErrorReporter) -> None:
-        super().__init__(identify(settings.run))
-        self.settings, self.errors = settings, errors
+        super().__init__(settings, errors)
         self._closing = ClosingSummary(settings)
         self._accountant = Accountant(CONVENTIONS[settings.convention], errors)
         self._sensors = Sensors(errors)
@@ -53,9 +54,9 @@ class LiveAgent(Agent):
             self._sensors.watch,
         )
         self._watcher = Watcher(self._recorder, self._accountant, settings, errors, lambda: self._identify().rank)
-        self.runs = RunStack(self._accountant, self._recorder, errors)
-        self._sinks: list[Sink] = []
-        self._recompilations, self._recompilations_seen = 0, compilations()[1]
+        self.runs = RunStack(self._accountant, self._recorder, settings, errors)
+        self._recompilations = 0
+        self._recompilations_seen = compilations()[1]
         self._final: dict[Run, Snapshot] | None = None  # of the runs that were open
 
     def begin(self, models: list[Any], meter_provider: Any, earlier_scrapes: Sequence[Any] | None) -> None:
@@ -67,20 +68,10 @@ class LiveAgent(Agent):
             self._sensors.start()
         with self.errors.guard("diagnosis"):
             self._watcher.start()
-        source = Source(
-            self.settings,
-            self.errors,
-            self._identify,
-            self.snapshot,
-            self._accountant.subscribe,
-            self._other_runs,
-            meter_provider,
-            earlier_scrapes,
-        )
-        for sink in wanted_sinks(source):
-            self._sinks.append(sink)
-            with self.errors.guard(sink.component):
-                sink.start()
+        super().begin(models, meter_provider, earlier_scrapes)
+
+    def _subscribe(self, on_interval: Callable[[IntervalRecord], None]) -> None:
+        self._accountant.subscribe(on_interval)
 
     def track(self, models: list[Any]) -> None:
         for model in models:
@@ -98,13 +89,9 @@ class LiveAgent(Agent):
         return self._recorder.boundary.steps_ended > 0
 
     def _identify(self) -> Identity:
-        self._identity = identify(self.settings.run, self._identity)
-        self._closing.note(self._identity)
-        return self._identity
-
-    @property
-    def port(self) -> int | None:
-        return next((sink.port for sink in self._sinks if sink.port is not None), None)
+        identity = super()._identify()
+        self._closing.note(identity)
+        return identity
 
     def snapshot(self) -> Snapshot:
         return self.snapshot_of(self.runs.open[-1])
@@ -120,7 +107,7 @@ class LiveAgent(Agent):
         with self.errors.guard("capture"):
             self._recorder.flush()
         with self.errors.guard("accounting"):
-            snapshot = Snapshot(*labels, **self._numbers(run))
+            snapshot = Snapshot(*labels, **supported_only(self._numbers(run), self.settings))
             with self.errors.guard("diagnosis"):
                 return replace(snapshot, findings=own_shares(snapshot))
             return snapshot
@@ -162,12 +149,19 @@ class LiveAgent(Agent):
             if self._watcher.profiles.ask(int(steps), 0):
                 self._recorder.begin_profile_if_between_steps()
 
-    def end_run(self, run: Run, failure: str | None) -> Callable[[], Snapshot]:
+    def begin_run(self, name: str) -> OpenRun:
+        with self.errors.guard("capture"):
+            run = self.runs.begin(name)
+            return OpenRun(partial(self.snapshot_of, run), partial(self._end_run, run))
+        return super().begin_run(name)
+
+    def _end_run(self, run: Run, failure: str | None) -> Callable[[], Snapshot]:
         """Returns the function that gives its last snapshot."""
         last = self.snapshot_of(run)
         with self.errors.guard("capture"):
             if self._final is None:
-                read = self.runs.end(run, last := replace(last, **ending(failure)))
+                last = replace(last, **ending(failure))
+                read = self.runs.end(run, last)
                 for sink in self._sinks:
                     sink.on_run_end(last)
                 with self.errors.guard("summary"):
@@ -176,35 +170,31 @@ class LiveAgent(Agent):
         return lambda: last
 
     def end(self, failure: str | None, linger: bool) -> None:
-        with ExitStack() as stopping:  # so that every part stops, even if a signal interrupts one
-            stopping.callback(self._sensors.stop)
-            for sink in sorted(self._sinks, key=lambda sink: sink.port is None):  # one that serves may linger, so last
-                stopping.callback(self._stop_sink, sink, linger)
-            with self.errors.guard("capture"):
-                self._remove_hooks()
-                self._recorder.close()
-            while_watched = self._watcher.evidence.copy()
-            with self.errors.guard("diagnosis"):
-                self._watcher.stop()
-            self._final = {run: replace(self.snapshot_of(run), **ending(failure)) for run in self.runs.open}
-            with self.errors.guard("summary"):
-                while_watched.pop("stall", None)  # which is how a script looks that goes on after training
-                self._closing.end(replace(self.snapshot(), evidence=while_watched | self._watcher.evidence))
+        try:
+            super().end(failure, linger)
+        finally:
+            self._sensors.stop()
 
-    def _stop_sink(self, sink: Sink, may_linger: bool) -> None:
-        with self.errors.guard(sink.component):
-            sink.stop(may_linger)
+    def _end_measuring(self, failure: str | None) -> None:
+        with self.errors.guard("capture"):
+            self._remove_hooks()
+            self._recorder.close()
+        while_watched = self._watcher.evidence.copy()
+        with self.errors.guard("diagnosis"):
+            self._watcher.stop()
+        self._final = {run: replace(self.snapshot_of(run), **ending(failure)) for run in self.runs.open}
+        with self.errors.guard("summary"):
+            while_watched.pop("stall", None)  # which is how a script looks that goes on after training
+            self._closing.end(replace(self.snapshot(), evidence=while_watched | self._watcher.evidence))
 
     def _remove_hooks(self) -> None:
         self._hooks.remove()
         self._gc_timer.stop()
 
     def abandon(self) -> None:
-        """In a forked child, which has none of the threads, and must neither hold the port nor count."""
         self._recorder.phases.timeline.abandon()
-        self._final, sinks, self._sinks = {}, self._sinks, []
+        self._final = {}
         self._remove_hooks()
         self._watcher.abandon()
         self._closing.abandon()
-        for sink in sinks:
-            sink.abandon()
+        super().abandon()

@@ -14,6 +14,8 @@ from ..core.snapshot import Snapshot
 from ..recording import active
 from ..recording.recorder import Recorder
 from ..runtime.errors import ErrorReporter
+from ..settings import Settings
+from .unsupported import supported_only
 
 MAX_ENDED_RUNS, ENDED_RUN_SECONDS = 256, 90.0
 
@@ -32,8 +34,11 @@ class Run:
 class RunStack:
     """Steps belong to the run that was begun last, of those that have not ended."""
 
-    def __init__(self, accountant: Accountant, recorder: Recorder, errors: ErrorReporter) -> None:
-        self._accountant, self._recorder, self._errors = accountant, recorder, errors
+    def __init__(self, accountant: Accountant, recorder: Recorder, settings: Settings, errors: ErrorReporter) -> None:
+        self._accountant = accountant
+        self._recorder = recorder
+        self._settings = settings
+        self._errors = errors
         self.open = [Run(None, 0, accountant.totals)]
         self._numbers = count(1)
         self._ended: deque[tuple[float, Callable[[], Snapshot]]] = deque(maxlen=MAX_ENDED_RUNS)
@@ -48,10 +53,12 @@ class RunStack:
 
     def end(self, run: Run, last: Snapshot) -> Callable[[], Snapshot]:
         """Returns a function that gives `last`, with the steps that the device was still working on."""
-        was_current, self.open = run is self.open[-1], [each for each in self.open if each is not run]
+        was_current = run is self.open[-1]
+        self.open = [each for each in self.open if each is not run]
         if was_current:
             self._recorder.trainings.switch_run(self.open[-1].totals, "idle")
-        steps_ended, is_complete = self._recorder.boundary.steps_ended, not was_current
+        steps_ended = self._recorder.boundary.steps_ended
+        is_complete = not was_current
 
         def completed() -> Snapshot:
             nonlocal last, is_complete
@@ -61,7 +68,7 @@ class RunStack:
                         self._recorder.flush()
                 self._accountant.drain_if_free()
                 is_complete = self._accountant.totals.steps_taken >= steps_ended
-                last = replace(last, **self._accountant.read(run.totals, 0.0, 0))
+                last = replace(last, **supported_only(self._accountant.read(run.totals, 0.0, 0), self._settings))
             return last
 
         self._ended.append((perf_counter() + ENDED_RUN_SECONDS, completed))

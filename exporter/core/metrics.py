@@ -52,7 +52,9 @@ def _alive_at(snapshot: Snapshot) -> Points:
 
 def _data_wait(snapshot: Snapshot) -> Points:
     training = sum(share for phase, share in snapshot.phase_shares.items() if phase not in PAUSE_PHASES)
-    return (((), snapshot.phase_shares.get("data", 0) / training),) if training > 0 else ()
+    if training <= 0 or "data" not in snapshot.phase_shares:
+        return ()
+    return (((), snapshot.phase_shares["data"] / training),)
 
 
 def _gpu(otel_name: str, kind: Kind, unit: str, key: str, help: str) -> Metric:

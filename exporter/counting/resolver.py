@@ -17,7 +17,7 @@ from ..introspection.call_signature import CallSignature
 from ..introspection.memo import modules_of, one_of_each_class, parameters_of
 from ..runtime.errors import ErrorReporter
 from ..settings import Settings
-from ..torch_compat import private_api
+from ..torch_compat import capabilities, counters, private_api
 from .audit.auditor import Audit, Auditor
 from .call_kind import MAX_REMEMBERED_SIZES, CallKind, Need, Price
 from .cost_history import Sizes
@@ -98,11 +98,11 @@ class CostResolver:
         self._by_trainable_state: dict[object, dict[object, _Ledger]] = {}
         self._ledgers: dict[object, _Ledger] = {}
         self._reads_words, self._bills_labels = True, False
-        self._may_trace, self._may_audit = settings.trace and private_api.can_trace(), True
+        self._may_trace, self._may_audit = settings.trace and capabilities.has("trace"), True
         self._traces = self._traced_products = 0
         self._audit_seconds = 0.0  # of the latest
         self._modules = len(modules_of(root))
-        self._compilations = private_api.compilations()[0]
+        self._compilations = counters.compilations()[0]
 
     def follow_trainable_state(self) -> None:
         """Before each forward. The costs of a state that was seen before are still good."""
@@ -224,7 +224,7 @@ class CostResolver:
 
     def cost_of(self, known: KnownCall, nodes: int) -> CallCost:
         """For an unmeasured call whose number of nodes is not in `by_nodes`."""
-        before, self._compilations = self._compilations, private_api.compilations()[0]
+        before, self._compilations = self._compilations, counters.compilations()[0]
         ledger, own_nodes = known.ledger, nodes if self._compilations <= before else None
         if ledger.pending:
             call_cost = self._call_cost(ledger, Price(ledger.kind.prior))
@@ -250,7 +250,7 @@ class CostResolver:
         """Once the readings of its step have reached the host, and before that step is accounted for."""
         ledger, tracer, audit = known.ledger, measurement.tracer, measurement.audit
         ledger.measurements = [each for each in ledger.measurements if each[1]() not in (None, measurement)]
-        self.settled, self._compilations = {}, private_api.compilations()[0]
+        self.settled, self._compilations = {}, counters.compilations()[0]
         if tracer is not None:
             self._traced_products += len(tracer.products) + 1
             self._may_trace &= tracer.saw_all or measurement.nodes is None
@@ -283,6 +283,8 @@ class CostResolver:
 
     def _explain(self, price: Price) -> None:
         name = self._name
+        if not capabilities.counts_every_way():
+            return
         if price.failed_audit:
             self._errors.warn(
                 f"audit {name}", f"the FLOPs of {name} failed their audit, so MFU is absent: {price.remark}"

@@ -17,7 +17,7 @@ from ..core.records import IntervalRecord
 from ..recording.recorder import Recorder
 from ..runtime.errors import ErrorReporter
 from ..settings import DEFAULT_PROFILE_STEPS, Settings
-from ..torch_compat import private_api
+from ..torch_compat import capabilities, private_api
 from .blocks import Block, Looks
 from .pace import PaceHistory
 from .profile_channel import ProfileListener
@@ -142,7 +142,7 @@ class Watcher:
             self._judge_pace()
         if has_new_block or not self._pace.healthy:
             self._time_shares = self._pace.lately_healthy().time_shares()
-        stall = self._judge_stall()
+        stall = self._judge_stall() if capabilities.has("hangs") else None
         self._publish(self._slowdown, stall)
         if stall is not None:
             self._stalls.log(stall)

@@ -17,7 +17,7 @@ from ..devices.hardware import HardwareLookup
 from ..introspection import libraries
 from ..runtime.errors import ErrorReporter
 from ..settings import Settings
-from ..torch_compat import private_api
+from ..torch_compat import capabilities, private_api
 from ..torch_compat.private_api import dynamo_skip_recursive
 from . import active
 from .events.compiled_function import CompiledFunctionWatcher
@@ -66,8 +66,7 @@ class Recorder:
         self.waits = WaitTracker(self.phases, self._sampler.waits, follow_events)
         self._run = RunInfoBuilder(settings, errors, world_size, self.phases.time_with, on_hardware)
         self._backlog = Backlog(accountant, self.phases, self._run)
-        # Where dynamo cannot be kept out of the audit, it would compile the model again for each one.
-        self.auditor = Auditor(settings.audit and private_api.CAN_SKIP_CALLEES, errors)
+        self.auditor = Auditor(settings.audit and capabilities.has("audit"), errors)
         self.models = ModelRegistry(self._run, settings, errors, self.auditor, wrap_class)
         self._captured = graphs = CapturedGraphs()
         self._losses = losses = LossRecorder(self._step, self.phases, graphs, self._run, self._sampler.loss)
@@ -93,6 +92,7 @@ class Recorder:
         self.allocator = AllocatorWatch()
         self.idle_reason: str | None = None  # why no step has ended, if there is more to say than that it is early
         self.last_step_ended_at: float | None = None  # on the host's monotonic clock
+        self._sees_compiled_code = capabilities.has("compiled")
         self._in_backward_tail = False
         self._allocator_read_at = 0.0
 
@@ -191,7 +191,7 @@ class Recorder:
             self.models.find([each for model in role.find(trainer) for each in model.parameters()], whole_heap=True)
 
     def look_for_compiled_functions(self) -> None:
-        if self.auditor.enabled:
+        if self.auditor.enabled and self._sees_compiled_code:
             self.functions.look(self._on_dynamo_switch)
 
     @dynamo_skip_recursive

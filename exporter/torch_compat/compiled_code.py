@@ -1,70 +1,62 @@
 """Following a thread into and out of compiled code, without dynamo seeing anything."""
 
 import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
 
 from .patcher import Patcher
-from .private_api import CAN_SKIP_CALLEES, dynamo_skip_frame, dynamo_skip_recursive
+from .private_api import dynamo_skip_frame, dynamo_skip_recursive
 
+T = TypeVar("T")
+OnError = Callable[[Exception], None]
 _C: Any = torch._C
-_compile_events: Any = torch._dynamo.callback
-# Earlier versions do not announce that they compile a backward.
-ANNOUNCES_ALL_COMPILING = hasattr(_compile_events, "CallbackTrigger")
 # As it enters a graph, it then only asks for the stance, and does not call `_maybe_set_eval_frame`.
 _SWITCHES_OFF_UNANNOUNCED = torch.__version__ >= "2.14.0.dev"
 
 
-def _not_from_itself(on_switch: Callable[[bool], None]) -> Callable[[bool], None]:
-    thread = threading.local()
-
-    @dynamo_skip_frame
-    def once(on: bool) -> None:
-        if not getattr(thread, "is_inside", False):
-            thread.is_inside = True
-            try:
-                on_switch(on)
-            finally:
-                thread.is_inside = False
-
-    return once
+@dynamo_skip_recursive
+def _guarded(on_error: OnError, callback: Callable[..., T], *args: Any) -> T | None:
+    """For the agent's code inside a call from torch, where an error would reach the program."""
+    try:
+        return callback(*args)
+    except Exception as error:
+        on_error(error)
+        return None
 
 
-def watch_dynamo(patches: Patcher, on_switch: Callable[[bool], None]) -> None:
+def watch_dynamo(patches: Patcher, on_switch: Callable[[bool], None], on_error: OnError) -> None:
     """Calls `on_switch(on)` just before dynamo is switched on or off for a thread.
 
     It is on while it looks at frames and checks their guards, and off while the graphs that it has made run.
     """
-    if not CAN_SKIP_CALLEES:  # so `on_switch` keeps dynamo out by switching it itself
-        on_switch = _not_from_itself(on_switch)
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @dynamo_skip_frame
-        def set_eval_frame(callback: object) -> Any:
-            on_switch(callback is not None)
-            return original(callback)
+        def set_eval_frame(*args: Any, **kwargs: Any) -> Any:
+            callback = args[0] if args else next(iter(kwargs.values()), None)
+            _guarded(on_error, on_switch, callback is not None)
+            return original(*args, **kwargs)
 
         return set_eval_frame
 
     def wrap_stance(original: Callable[..., Any]) -> Callable[..., Any]:
         @dynamo_skip_frame
-        def set_eval_frame(callback: object) -> Any:  # by this name, `switching_frame` knows it
-            if (chosen := original(callback)) is None:
-                on_switch(False)
+        def set_eval_frame(*args: Any, **kwargs: Any) -> Any:  # by this name, `switching_frame` knows it
+            chosen = original(*args, **kwargs)
+            if chosen is None:
+                _guarded(on_error, on_switch, False)
             return chosen
 
         return set_eval_frame
 
-    patches.wrap_if_present(torch._dynamo.eval_frame, "_maybe_set_eval_frame", wrap)
+    patches.wrap(torch._dynamo.eval_frame, "_maybe_set_eval_frame", wrap)
     if _SWITCHES_OFF_UNANNOUNCED:
-        patches.wrap_if_present(torch._dynamo.eval_frame, "_callback_from_stance", wrap_stance)
+        patches.wrap(torch._dynamo.eval_frame, "_callback_from_stance", wrap_stance)
 
 
 def switching_frame() -> FrameType | None:
@@ -89,17 +81,16 @@ def call_in(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | N
     return (names["fn"], names["args"], names["kwargs"]) if is_compile else None
 
 
-def watch_compiling(on_compiling: Callable[[bool], None]) -> Callable[[], None]:
+def watch_compiling(on_compiling: Callable[[bool], None], on_error: OnError) -> Callable[[], None]:
     """Calls `on_compiling` with True as a compilation begins and False as it ends. Returns what ends the watch."""
-    handler = _compile_events.callback_handler
+    handler = torch._dynamo.callback.callback_handler
+
+    def announce(begins: bool, why: tuple[Any, ...]) -> None:
+        if not any(each.callback_trigger.name == "CUDAGRAPH_RECORDING" for each in why):  # which runs operators
+            on_compiling(begins)
 
     def announcer(begins: bool) -> Callable[..., None]:
-        @dynamo_skip_recursive
-        def announce(*why: Any) -> None:
-            if not any(each.callback_trigger.name == "CUDAGRAPH_RECORDING" for each in why):  # which runs operators
-                on_compiling(begins)
-
-        return announce
+        return dynamo_skip_frame(lambda *why, **named: _guarded(on_error, announce, begins, (*why, *named.values())))
 
     added = (handler.start_callbacks, announcer(True)), (handler.end_callbacks, announcer(False))
     for callbacks, callback in added:
@@ -117,14 +108,18 @@ def compiles_autograd() -> bool:
     return bool(enabled or getattr(torch._dynamo.config, "compiled_autograd", False))
 
 
+def _is_default_device(mode: object) -> bool:
+    return isinstance(mode, torch.utils._device.DeviceContext) and "old_device" in vars(mode)
+
+
 def place_mode(mode: TorchFunctionMode, wanted: bool) -> None:
     """Puts it below this thread's other modes, which each take off the top one as they end, or takes it away."""
     stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     stack = [other for other in reversed(stack) if other is not mode]
     if wanted:
         # That of `torch.set_default_device` insists on the bottom; that of `with torch.device()` is like the others.
-        is_default_device = bool(stack) and isinstance(stack[0], DeviceContext) and "old_device" in vars(stack[0])
-        stack.insert(is_default_device, mode)
+        is_default_device = bool(stack) and _is_default_device(stack[0])
+        stack.insert(1 if is_default_device else 0, mode)
     for each in stack:
         _C._push_on_torch_function_stack(each)
 
@@ -132,17 +127,23 @@ def place_mode(mode: TorchFunctionMode, wanted: bool) -> None:
 Around = Callable[[Callable[[], Any], Any], Any]  # around(run, what) returns what run() does
 
 
-def watch_template_kernels(patches: Patcher, around: Around) -> None:
+def _template_arguments(kernel: Any, args: tuple[Any, ...]) -> dict[str, Any] | None:
+    if getattr(kernel.heuristic_type, "name", "") != "TEMPLATE":
+        return None
+    named = dict(zip(kernel.triton_meta["signature"], args, strict=False))
+    return (kernel.inductor_meta.get("config_args") or {}) | named
+
+
+def watch_template_kernels(patches: Patcher, around: Around, on_error: OnError) -> None:
     """Inductor's own kernels for products and attention are no operators. `what` is their arguments and constants."""
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @dynamo_skip_frame
         def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-            if getattr(getattr(kernel, "heuristic_type", None), "name", "") != "TEMPLATE":
+            named = _guarded(on_error, _template_arguments, kernel, args)
+            if named is None:
                 return original(kernel, *args, **kwargs)
-            named = dict(zip(getattr(kernel, "triton_meta", {}).get("signature", ()), args, strict=False))
-            constants = getattr(kernel, "inductor_meta", {}).get("config_args") or {}
-            return around(lambda: original(kernel, *args, **kwargs), constants | named)
+            return around(lambda: original(kernel, *args, **kwargs), named)
 
         return run
 
@@ -155,7 +156,7 @@ def watch_convolution_backward(patches: Patcher, around: Around) -> None:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @dynamo_skip_frame
         def call(*args: Any, **kwargs: Any) -> Any:
-            return around(lambda: original(*args, **kwargs), kwargs.get("output_mask") or args[-1])
+            return around(lambda: original(*args, **kwargs), kwargs.get("output_mask") or (args and args[-1]))
 
         return call
 

@@ -1,11 +1,11 @@
-"""The private torch APIs that the agent calls. The private functions that it patches are named in the adapters."""
+"""The private torch APIs that the agent calls. `capabilities` lists their names, and checks them first.
+
+Importing this needs only those of the feature "steps".
+"""
 
 import functools
-import logging
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from .patcher import Patcher, Wrap
 F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C
-_frames: Any = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
+_frames: Any = _C._dynamo.eval_frame
 _contexts: Any = torch._dynamo.eval_frame
 _dynamo_state: Any = torch._guards._TLS
 _fx: Any = torch.fx._symbolic_trace
@@ -28,14 +28,22 @@ PIPELINE_STAGE_CLASS = "_PipelineStageBase"
 CONVOLUTION_CLASS = "_ConvNd"
 
 is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
-graph_task_id: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -1)  # -1 outside backward
-# How many nodes this thread has added to autograd's graphs. Each node's number is the count when it was made.
-nodes_made: Callable[[], int] = getattr(_C._autograd, "_get_sequence_nr", int)
+graph_task_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
 # Not None or False while dynamo would compile the next frame. Only a frame that it skips can ask.
-compile_callback: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", lambda: None)
+compile_callback: Callable[[], object] = _frames.get_eval_frame_callback
 without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
-CAN_SKIP_CALLEES = hasattr(_frames, "set_code_exec_strategy")
+_is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing if hasattr(torch.jit, "trace") else bool  # gone in 2.16
 _is_fx_tracing: Callable[[], bool] = getattr(_fx, "_get_is_fx_tracing", None) or (lambda: _fx._is_fx_tracing_flag)
+
+
+def nodes_made() -> int:
+    """How many nodes this thread has added to autograd's graphs. Each node's number is the count when it was made."""
+    return quick_nodes_made()()
+
+
+def quick_nodes_made() -> Callable[[], int]:
+    counter: Callable[[], int] = _C._autograd._get_sequence_nr
+    return counter
 
 
 def in_backward() -> bool:
@@ -50,22 +58,20 @@ def dynamo_skip_frame(function: F) -> F:
 
 def dynamo_skip_recursive(function: F) -> F:
     """Dynamo leaves this function alone, and all that it calls."""
-    if not CAN_SKIP_CALLEES:
-        return disable(function)
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     return function
 
 
 def disable(function: F) -> F:
-    """Like `skip_all`, and dynamo does not inline the function into a compiled caller either."""
+    """Like `dynamo_skip_recursive`, and dynamo does not inline the function into a compiled caller either."""
     disabled: F = torch.compiler.disable(function)
     return disabled
 
 
 def compilations() -> tuple[int, int]:
     """(compilations, those of them that were recompilations) since dynamo was last reset."""
-    counts = list(getattr(torch._dynamo.convert_frame, "FRAME_COMPILE_COUNTER", {}).values())
+    counts = list(torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values())
     return sum(counts), sum(count - 1 for count in counts if count)
 
 
@@ -91,7 +97,7 @@ def dynamo_is_tracing() -> bool:
 
 def is_being_traced() -> bool:
     """By export, fx, jit.trace or make_fx, which would bake in whatever the agent read."""
-    if _is_fx_tracing() or _C._get_tracing_state() is not None:
+    if _is_fx_tracing() or _is_jit_tracing():
         return True
     if not (_C._len_torch_dispatch_stack() or _C._len_torch_function_stack()):
         return False
@@ -141,13 +147,6 @@ def is_vectorised() -> bool:
     return any("Vmap" in str(level.key()) for level in _C._functorch.get_interpreter_stack() or ())
 
 
-def fake_tensors() -> AbstractContextManager[object]:
-    """It also stops torch from logging a traceback for each error of shapes, which is raised all the same."""
-    logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
-    mode: AbstractContextManager[object] = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
-    return mode
-
-
 def custom_operator_name(function: object) -> str:
     """As "namespace::name", or empty for a plain function."""
     return str(getattr(function, "_qualified_op_name", None) or getattr(function, "_name", ""))
@@ -175,11 +174,6 @@ def stream_lookup(backend: Any) -> Callable[[torch.device], Any]:
     return current_stream
 
 
-def can_trace() -> bool:
-    needed = ("_len_torch_function_stack", "_pop_torch_function_stack", "_push_on_torch_function_stack")
-    return hasattr(_contexts, "_maybe_set_eval_frame") and all(hasattr(_C, name) for name in needed)
-
-
 def watch_module_calls(patches: Patcher, wrap: Wrap) -> None:
     """Global module hooks would do, but removing one recompiles."""
     patches.wrap(nn.Module, "_call_impl", wrap)
@@ -191,31 +185,6 @@ def remove_mode(mode: object) -> None:
     for other in reversed(stack):
         if other is not mode:
             _C._push_on_torch_function_stack(other)
-
-
-def enclosing_function() -> tuple[FrameType, bool] | None:
-    """The `apply` frame of the autograd.Function whose forward is running, and whether that is a checkpoint."""
-    # Function.forward turns off both kinds of gradient, where no_grad() turns off one.
-    if torch.is_grad_enabled() or getattr(_C, "_is_fwd_grad_enabled", lambda: True)():
-        return None
-    callee = sys._getframe()
-    while (frame := callee.f_back) is not None:
-        if frame.f_code.co_name == "apply" and frame.f_globals.get("__name__") == "torch.autograd.function":
-            code = callee.f_code
-            return frame, "checkpoint" in (
-                getattr(code, "co_qualname", "") + code.co_filename.rpartition("/")[2]
-            ).lower()
-        callee = frame
-    return None
-
-
-def in_plain_checkpoint() -> bool:
-    """Whether a non-re-entrant checkpoint is dropping the activations made now."""
-    try:
-        hooks = _C._autograd._top_saved_tensors_default_hooks(False)
-    except (AttributeError, TypeError):
-        return False
-    return hooks is not None and "_checkpoint_hook" in getattr(hooks[0], "__qualname__", "")
 
 
 def at_end_of_backward_compute(output: torch.Tensor, action: Callable[[], None]) -> None:

@@ -288,6 +288,7 @@ def test_a_users_modes_are_left_as_they_were():
         assert Loop(module(forward, net=mlp())).step(X).source == "observed"
     finally:
         torch.set_default_device(None)
+        vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # or torch 2.8 fails to get the default device from then on
     assert not torch.overrides._get_current_function_mode_stack()
 
 

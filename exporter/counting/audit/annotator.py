@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...introspection import block_masks
-from ...torch_compat import compiled_code, private_api
+from ...torch_compat import capabilities, compiled_code, private_api
 from ...torch_compat.operator_log import OperatorLog, labelled
 from ...torch_compat.patcher import Patcher
 from ...torch_compat.private_api import nodes_made
@@ -38,7 +38,7 @@ class Annotator(TorchFunctionMode):
     def __init__(self, log: OperatorLog, on_error: Callable[[Exception], None]) -> None:
         super().__init__()
         self.notes: list[Note] = []
-        self.is_too_long = self.met_nested_tensor = False
+        self.cannot_repeat = False  # the forward is too long, or has code that no audit can watch
         self.nodes_of_compiler = 0  # that tracing added to autograd's count
         self._log, self._on_error = log, on_error
         self._masks: MaskReader | None = None  # None in backward, where it is no mode
@@ -52,15 +52,17 @@ class Annotator(TorchFunctionMode):
 
     def begin(self, masks: MaskReader | None, arguments: list[Any], dynamo_is_on: bool) -> None:
         self._masks, self._block_masks = masks, block_masks.masks_among(arguments)
-        self._stop_watching = compiled_code.watch_compiling(self._on_compiling)
+        if capabilities.has("compiled"):
+            self._stop_watching = compiled_code.watch_compiling(self._on_compiling, self._fail)
         self._watch_kernels()
         if masks is not None:
-            compiled_code.watch_dynamo(self._patches, self._on_switch)
+            compiled_code.watch_dynamo(self._patches, self._on_switch, self._fail)
             self._on_switch(dynamo_is_on)
 
     def _watch_kernels(self) -> None:
         self._kernel_patches.undo()
-        compiled_code.watch_template_kernels(self._kernel_patches, self._around_kernel)
+        if capabilities.has("compiled"):
+            compiled_code.watch_template_kernels(self._kernel_patches, self._around_kernel, self._fail)
         compiled_code.watch_convolution_backward(self._kernel_patches, self._around_convolution_backward)
         compiled_code.show_custom_operators(self._kernel_patches)
 
@@ -78,6 +80,8 @@ class Annotator(TorchFunctionMode):
     @private_api.dynamo_skip_recursive
     def _on_switch(self, dynamo_is_on: bool) -> None:
         if not self._busy and get_ident() == self._thread:
+            if dynamo_is_on and not capabilities.has("compiled"):
+                self._give_up_for_good()
             self._place(self._masks is not None and not dynamo_is_on)
 
     def _place(self, wanted: bool) -> None:
@@ -100,8 +104,7 @@ class Annotator(TorchFunctionMode):
                 return original(module, *args, **kwargs)
             padding = kwargs.get("src_key_padding_mask", args[2] if len(args) > 2 else None)
             if padding is not None and getattr(module, "use_nested_tensor", False):
-                self.met_nested_tensor = True
-                self._log.give_up()
+                self._give_up_for_good()
             self._busy += 1
             try:
                 compiled_code.place_mode(self, False)
@@ -118,8 +121,6 @@ class Annotator(TorchFunctionMode):
             return
         self._busy += 1 if begins else -1
         self.nodes_of_compiler += -nodes_made() if begins else nodes_made()
-        if not compiled_code.ANNOUNCES_ALL_COMPILING:
-            self._log.give_up()
         if begins:
             self._log.pause()
         else:
@@ -148,7 +149,9 @@ class Annotator(TorchFunctionMode):
                 note.clue = self._masks.of_block_mask(block_masks.rule_of(mask), mask.seq_lengths[0])  # type: ignore[union-attr]
 
     def _around_convolution_backward(self, run: Callable[[], Any], wanted: Any) -> Any:
-        return self._labelled(Note(needs_gradient=tuple(wanted[:2])), run) if self._is_ours() else run()
+        if not (self._is_ours() and isinstance(wanted, list | tuple)):
+            return run()
+        return self._labelled(Note(needs_gradient=tuple(wanted[:2])), run)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -171,18 +174,24 @@ class Annotator(TorchFunctionMode):
             with private_api.without_function_modes():
                 return look(*args)
         except Exception as error:
-            self._log.give_up()
-            self._on_error(error)
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._log.give_up()
+        self._on_error(error)
+
+    def _give_up_for_good(self) -> None:
+        self.cannot_repeat = True
+        self._log.give_up()
 
     def _note_for(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Note | None:
         self._calls_left -= 1
         args = args or tuple(kwargs.values())[:1]
         first = args[0] if args and name != "__get__" and isinstance(args[0], Tensor) else None
-        self.is_too_long = self._calls_left < 0
         # Torch's log prints an error for each operator that takes a nested tensor.
-        self.met_nested_tensor = "nested_" in name or (first is not None and first.is_nested)
-        if self.is_too_long or self.met_nested_tensor:
-            self._log.give_up()
+        is_nested = "nested_" in name or (first is not None and first.is_nested)
+        if is_nested or self._calls_left < 0:
+            self._give_up_for_good()
         if first is None or self._masks is None or not self._log.is_whole:
             return None
         if name in _CONVOLUTIONS:

@@ -13,7 +13,7 @@ from ...runtime.collector import collector_paused
 from ...runtime.errors import ErrorReporter
 from ...torch_compat import compiled_code, profiler_lease
 from ...torch_compat.operator_log import OperatorLog
-from ...torch_compat.private_api import in_backward, nodes_made
+from ...torch_compat.private_api import dynamo_skip_recursive, in_backward, nodes_made
 from ..products.attention_masks import MaskReader
 from .annotator import Annotator
 from .parsed_log import LogReader, ParsedLog, Pass
@@ -105,7 +105,7 @@ class Audit:
 class _OfThread(threading.local):
     """What the auditor knows of one thread. Each that calls models has its own forwards and backwards."""
 
-    @private_api.dynamo_skip_recursive
+    @dynamo_skip_recursive
     def __init__(self) -> None:
         self.stretch: _Stretch | None = None  # the latest
         self.awaiting: list[Audit] = []  # their backward
@@ -177,7 +177,7 @@ class Auditor:
         with self.charging([audit], FULL_COST_FACTOR):
             audit.is_whole = stretch.end(audit.found, audit.sides)
         audit.nodes_of_compiler = stretch.annotator.nodes_of_compiler
-        audit.cannot_repeat = stretch.annotator.is_too_long or stretch.annotator.met_nested_tensor
+        audit.cannot_repeat = stretch.annotator.cannot_repeat
         if audit.is_whole:
             self.thread.awaiting.append(audit)
             self._audited_at = perf_counter()

@@ -15,6 +15,7 @@ from ...flops.cost import DECODER, MEDIA, TEXT
 from ...introspection import module_info
 from ...introspection.memo import modules_of, one_of_each_class
 from ...torch_compat import compiled_code, private_api
+from ...torch_compat.autograd_functions import FunctionFinder, RunningFunction, in_plain_checkpoint
 from ...torch_compat.patcher import Patcher
 from ..products.attention_masks import AttentionClue, MaskReader
 from ..products.custom_operators import may_hide_products
@@ -92,13 +93,14 @@ class ForwardTracer(TorchFunctionMode):
         self._layers = 0
         self._calls_left = MAX_MODULE_CALLS - len(modules_of(root)) // MODULES_PER_CALL
         self._kernel: tuple[FrameType, bool] | None = None  # the running custom Function, and whether it took weights
+        self._functions = FunctionFinder()
         self._patches = Patcher()
         self._thread = threading.get_ident()
         self._watching = False
 
     def begin(self, on_too_long: Callable[[], object] = bool) -> None:
         self._on_too_long = on_too_long
-        compiled_code.watch_dynamo(self._patches, self._give_up)
+        compiled_code.watch_dynamo(self._patches, self._give_up, self._on_error)
         private_api.watch_module_calls(self._patches, self._wrap_call)
         self._watching = self.saw_all = True
         self.__enter__()  # type: ignore[no-untyped-call]
@@ -204,14 +206,14 @@ class ForwardTracer(TorchFunctionMode):
         return self._extents[stream].rows * self._extents[stream].width
 
     def _recomputed(self) -> bool:
-        function = private_api.enclosing_function()
-        return bool(function and function[1]) or private_api.in_plain_checkpoint()
+        function = self._functions.enclosing()
+        return (function is not None and function.is_checkpoint) or in_plain_checkpoint()
 
     def _count_hidden(self, matrix: WeightRef, stream: str, flows: bool, rows: int | None = None) -> bool:
         size, trained = fused_kernels.size_and_training(matrix, self._chosen_experts)
         if rows is None or fused_kernels.is_expert_stack(matrix):
             rows = self._tokens(stream) if stream != MEDIA else rows or self._extents[stream].rows
-        gradients = trained + flows if is_grad_enabled() or private_api.enclosing_function() else 0
+        gradients = trained + flows if is_grad_enabled() or self._functions.enclosing() else 0
         self.products.append(TracedMatmul("weight", size * rows, gradients, self._recomputed(), stream, rows))
         matrix.counted = True
         return True
@@ -245,8 +247,8 @@ class ForwardTracer(TorchFunctionMode):
         if name in _METADATA and is_grad_enabled():
             return
         inputs = (*args, *kwargs.values())
-        function = private_api.enclosing_function()
-        opaque = function is not None and not function[1] and self._kernel_took_weights(function[0])
+        function = self._functions.enclosing()
+        opaque = function is not None and not function.is_checkpoint and self._kernel_took_weights(function)
         multiplied, clue = False, self._masks.clue(func, name, args, kwargs) if self._masks else None
         if name in RULES and not opaque:
             for product in RULES[name](args, kwargs, result):
@@ -275,10 +277,10 @@ class ForwardTracer(TorchFunctionMode):
         custom = may_hide_products(private_api.custom_operator_name(func))
         return name in UNPRICED or name.startswith("linear_") or custom
 
-    def _kernel_took_weights(self, frame: FrameType) -> bool:
+    def _kernel_took_weights(self, function: RunningFunction) -> bool:
         """A fused kernel may compute its gradients in its forward, so it is counted by its arguments instead."""
-        if self._kernel is None or self._kernel[0] is not frame:
-            self._kernel = frame, self._count_fused_kernel(frame.f_locals.get("args", ()))
+        if self._kernel is None or self._kernel[0] is not function.frame:
+            self._kernel = function.frame, self._count_fused_kernel(function.arguments())
         return self._kernel[1]
 
     def _count_fused_kernel(self, inputs: tuple[Any, ...]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import is_grad_enabled
 
@@ -30,7 +31,10 @@ class _Call:
 
 
 class CompiledFunctionWatcher:
-    """It looks only while no call of a model is seen, and gives way to one that is."""
+    """Records a compiled function as the forward when dynamo has inlined the model's call.
+
+    It looks only while no call of a model is seen, and gives way to one that is.
+    """
 
     def __init__(
         self, forward: ForwardRecorder, models: ModelRegistry, phases: PhaseTracker, errors: ErrorReporter
@@ -45,7 +49,7 @@ class CompiledFunctionWatcher:
         if self._watch is None:
             self._watch = watch = object()
             switch = private_api.dynamo_skip_frame(lambda on: on_switch(on) if self._watch is watch else None)
-            compiled_code.watch_dynamo(self._patches, switch)
+            compiled_code.watch_dynamo(self._patches, switch, partial(self._errors.report, "capture"))
 
     def rest(self) -> None:
         if self._watch is not None:

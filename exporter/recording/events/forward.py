@@ -21,8 +21,7 @@ from ...introspection.call_signature import signature_of
 from ...introspection.memo import cached_inspection
 from ...introspection.text_inputs import read_plain_text
 from ...runtime.errors import ErrorReporter
-from ...torch_compat import private_api
-from ...torch_compat.private_api import nodes_made
+from ...torch_compat import counters, private_api
 from ..models.model_registry import ModelRegistry, TrackedModule
 from ..steps.captured_graphs import CapturedGraphs
 from ..steps.open_step import OpenStep
@@ -76,6 +75,7 @@ class ForwardRecorder:
         self.threads: set[int] = set()  # that are in a forward, so the calls within it are not recorded
         self._models, self._phases, self._step, self._losses, self._graphs = models, phases, step, losses, graphs
         self._auditor, self._errors = auditor, errors
+        self._nodes_made = counters.node_counter()
 
     def enter(self, token: ForwardToken) -> None:
         module, tracked, phases, step = token.module, token.tracked, self._phases, self._step
@@ -122,7 +122,7 @@ class ForwardRecorder:
             self.threads.add(get_ident())
         if token.measurement is not None:
             token.measurement.begin(_values(token), token.compiled)
-        token.nodes_before = nodes_made()
+        token.nodes_before = self._nodes_made()
 
     def _call_of(self, token: ForwardToken, resolver: CostResolver) -> ForwardCall | None:
         """None if nothing in the call needs a gradient after all. Its cost is filled in as it is left."""
@@ -166,7 +166,7 @@ class ForwardRecorder:
 
     def leave(self, token: ForwardToken, output: Any, returned: bool) -> None:
         """It may be called twice for one token, if the first call is interrupted."""
-        nodes = nodes_made() - token.nodes_before
+        nodes = self._nodes_made() - token.nodes_before
         if token.tracked.function is not None and token.previous_phase is not None and returned:
             token.tracked.note_function_call(trained=nodes > 0)
             returned = nodes > 0

@@ -45,8 +45,10 @@ BESIDE_THE_ADAPTERS = (
     ("PyTorch", "Dynamo's `_callback_from_stance`, at the same times, from torch 2.14", "To see where a graph begins"),
     ("PyTorch", "The dispatch of Python's custom operators, during an audit, from torch 2.14", "To have them logged"),
     ("PyTorch", "The legacy profiler and a `TorchFunctionMode`, during an audit", "To see the operators and masks"),
-    ("PyTorch", "`_enable_profiler` and its legacy twin, during an audit", "To give way to your profiler"),
-    ("PyTorch", "Kineto, `_prepare_profiler` and `_enable_profiler`, during a profile", "To record, and to give way"),
+    ("PyTorch", "The functions that start a profiler, during an audit or a profile", "To give way to yours"),
+    ("PyTorch", "Kineto, during a profile", "To record it"),
+    ("Python", "A pending call, or the collector's thresholds, at a profile's limit", "To end it on its own thread"),
+    ("C", "An exit handler, in a child that is forked after a profile", "Kineto would keep it from exiting"),
     ("Python", "The variable `TEARDOWN_CUPTI`, as a profile ends", "To detach CUPTI"),
     ("PyTorch", "`forward` of `MultiheadAttention` and its encoders, during an audit", "To keep their fast path"),
     ("PyTorch", "Dynamo's compile callbacks, during an audit", "To leave out what compiling runs"),
@@ -72,6 +74,14 @@ def _lacks(package: ModuleType, name: str) -> bool:
     folders = [folder for folder in vars(package).get("__path__", ()) if os.path.isdir(folder)]
     paths = [os.path.join(folder, *parts) + ending for folder in folders for ending in ("", ".py")]
     return bool(paths) and name not in sys.modules and not any(map(os.path.exists, paths))
+
+
+def _attributes(module: ModuleType, patch: Patch) -> list[str]:
+    if patch.only is None:
+        return [patch.attribute]
+    owner = patch.attribute.removesuffix(".*")
+    methods = getattr(vars(module).get(owner), "__dict__", {})
+    return [f"{owner}.{name}" for name, method in methods.items() if patch.only(name, method)]
 
 
 class Hooks:
@@ -109,8 +119,9 @@ class Hooks:
         with self._errors.guard("capture"):
             for adapter, patch in _LASTING:
                 if patch.module == module.__name__:
-                    if not self._patcher.wrap_if_present(module, patch.attribute, wrap_for(patch)):
-                        self._warn_gone(adapter, patch)
+                    for attribute in _attributes(module, patch):
+                        if not self._patcher.wrap_if_present(module, attribute, wrap_for(patch)):
+                            self._warn_gone(adapter, patch)
                 elif patch.module.startswith(f"{module.__name__}.") and _lacks(module, patch.module):
                     self._warn_gone(adapter, patch)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ...torch_compat import private_api
+from ...torch_compat import capabilities, private_api
 from .. import active
 
 _handles: list[Any] = []
@@ -47,6 +47,7 @@ def install() -> None:
 def remove() -> None:
     """Compiled code checks that the hooks are the same, and would be compiled again without them. So then they stay."""
     global _compiled_in
-    _compiled_in = _compiled_in and private_api.compilations()[0] > 0  # or else dynamo has been reset
+    if capabilities.has("compilations") and not private_api.compilations()[0]:
+        _compiled_in = False  # dynamo has been reset
     while _handles and not _compiled_in:
         _handles.pop().remove()

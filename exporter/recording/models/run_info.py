@@ -14,7 +14,7 @@ from ...introspection.heap import HeapScan
 from ...introspection.memo import modules_of, one_of_each_class, parameters_of
 from ...runtime.errors import ErrorReporter
 from ...settings import Settings
-from ...torch_compat import private_api
+from ...torch_compat import capabilities, private_api
 from .parallelism import UNKNOWN_LAYOUT, compiles_collectives, layout_of
 
 WATCHED_DEVICES = ("cpu", "cuda", "xpu")  # whose streams, if they have any, are seen to wait
@@ -60,9 +60,10 @@ class RunInfoBuilder:
                 self.under_trainer, self._trainer_uses_cross_entropy = True, trainer.loss_is_cross_entropy
         self.info = replace(self.info, layout=None)  # what stands if the look below fails
         with self._errors.guard("layout"):
-            self.info = replace(self.info, layout=layout_of(roots, self._settings.parallelism, world_size, seen))
-            if self.info.layout is None:
-                self._errors.warn("unknown_layout", UNKNOWN_LAYOUT)
+            if capabilities.has("layout") or not self.distributed:
+                self.info = replace(self.info, layout=layout_of(roots, self._settings.parallelism, world_size, seen))
+                if self.info.layout is None:
+                    self._errors.warn("unknown_layout", UNKNOWN_LAYOUT)
         if roots:
             self.info = replace(self.info, no_calls_reason="no_forward_seen")
             largest = max(roots, key=discovery.size_of)
@@ -74,8 +75,11 @@ class RunInfoBuilder:
             self._update_devices(roots, devices_of(roots) or fallback_devices or [default_device()])
         if self.distributed:
             kinds = [kind for root in roots for kind in one_of_each_class(root)]
-            self.waits_after_backward = any(module_info.has_base_named(k, *libraries.REDUCING_CLASSES) for k in kinds)
-            unwatched = any(device.type not in WATCHED_DEVICES for device in self.devices)
+            reduces = any(module_info.has_base_named(kind, *libraries.REDUCING_CLASSES) for kind in kinds)
+            self.waits_after_backward = reduces and capabilities.has("waits")
+            unwatched = not capabilities.has("waits") or any(
+                device.type not in WATCHED_DEVICES for device in self.devices
+            )
             hides_waits = unwatched or any(compiles_collectives(root, self.layout) for root in roots)
             self.info = replace(self.info, hides_waits=hides_waits)
 

@@ -9,7 +9,7 @@ from ...core.records import StepRecord, UserStepCounts
 from ...counting.resolver import UNKNOWN_MODEL
 from ...flops.cost import TEXT, ZERO_COST
 from ...runtime.errors import ErrorReporter
-from ...torch_compat import private_api
+from ...torch_compat import capabilities, counters
 from ..models.lead_optimizer import LeadOptimizer, ListParameters
 from ..models.model_registry import ModelRegistry
 from .open_step import OpenStep
@@ -75,7 +75,7 @@ class StepBoundary:
         self._searched_again = False  # since a forward was last seen
         self._block_saw_update = False
         self._calls_before_block = 0
-        self._compilations = private_api.compilations()[0]
+        self._compilations = counters.compilations()[0]
 
     def is_lead(self, optimizer: Any) -> bool:
         return optimizer is self._lead.current()
@@ -165,7 +165,8 @@ class StepBoundary:
 
     def _warn_nothing_seen(self) -> None:
         reason = self._models.run.info.no_calls_reason
-        self._errors.warn(reason, NOTHING_SEEN[reason])
+        if reason == "model_not_found" or capabilities.counts_every_way():
+            self._errors.warn(reason, NOTHING_SEEN[reason])
 
     def _end(self, counts: UserStepCounts | None = None) -> None:
         early = self.steps_ended < self._first_step + COMPILING_STEPS
@@ -183,7 +184,7 @@ class StepBoundary:
         self._on_end(record)
 
     def _is_warm_up(self) -> bool:
-        before, self._compilations = self._compilations, private_api.compilations()[0]
+        before, self._compilations = self._compilations, counters.compilations()[0]
         return self.steps_ended == self._first_step or self._compilations > before
 
     def _warn_if_nothing_was_counted(self, record: StepRecord) -> None:

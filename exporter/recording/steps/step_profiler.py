@@ -12,7 +12,7 @@ from ...core.phases import PAUSE_PHASES
 from ...runtime import memory
 from ...runtime.errors import ErrorReporter
 from ...runtime.identity import ranks_on_this_host
-from ...torch_compat import kineto
+from ...torch_compat import capabilities, kineto
 from ...torch_compat.kineto import Kineto
 from ...torch_compat.private_api import dynamo_skip_recursive, in_backward
 from ..models.run_info import RunInfoBuilder
@@ -130,6 +130,8 @@ class StepProfiler:
             self.busy_until = perf_counter()
 
     def _hazard(self) -> str | None:
+        if not capabilities.has("profile"):
+            return f"this torch is not supported: {capabilities.turned_off()['profile']}"
         if self._graphs.any_seen:
             return USES_GRAPHS
         if in_backward():

@@ -18,6 +18,7 @@ from ...counting.products.terms import InputShape, TracedMatmul, attribute
 from ...flops.cost import InputLengths, Term
 from ...introspection import module_info
 from ...torch_compat import private_api
+from ...torch_compat.fake_tensors import fake_tensors
 from .building import build
 from .example_inputs import ROWS, Example, examples, takes_text_alone
 from .plan import SCORES, UNSPLIT, ModelSize
@@ -122,7 +123,7 @@ def sizing_by_building(source: ModelSource, sizes: Sizes, trust_remote_code: boo
         parameters[owners[id(parameter)]] += parameter.numel()
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
-    with (fake := private_api.fake_tensors()):  # transformers skips its checks of values for such tensors
+    with (fake := fake_tensors()):  # transformers skips its checks of values for such tensors
         candidates = examples(model, sizes, source.is_diffusers)
     sizes.check_all_used()
     try:
