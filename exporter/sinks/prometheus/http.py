@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
@@ -108,22 +109,19 @@ class Endpoint:
         if finished:
             self._drop(connection)
 
-    def answer(self) -> int:
-        """Answers the requests that are complete, the same ones with one rendering. Returns how many there were."""
+    def answer(self) -> None:
+        """Answers the requests that are complete. Each page is made once for all of them."""
         asking, self._asking = self._asking, []
-        responses: dict[bytes, bytes] = {}
+        routes = {path: (content_type, cache(body)) for path, (content_type, body) in self._routes.items()}
         for connection in asking:
             if client := self._clients.get(connection):
                 try:
-                    if client.request not in responses:
-                        responses[client.request] = _BufferedRequest(self._routes, client.request).response.getvalue()
+                    client.unsent = _BufferedRequest(routes, client.request).response.getvalue()
                 except Exception:
                     self._drop(connection)
                     raise
-                client.unsent = responses[client.request]
                 self._selector.modify(connection, selectors.EVENT_WRITE, self._advance)
                 self._advance(connection)
-        return len(asking)
 
     def drop_slow_clients(self) -> None:
         for connection, client in list(self._clients.items()):

@@ -18,11 +18,11 @@ from .last_scrape import LauncherClient
 from .linger import ScrapeTimes, with_scrape, without_doubtful_failure
 from .page import CONTENT_TYPE, ExpositionRenderer
 from .peer_snapshots import PeerSnapshots
+from .ration import CpuRation
 from .targets import TargetEntry, reachable_at
 
 TICK_SECONDS = 1.5
 JOIN_SECONDS = 2.0  # to hear from a leader, or for the port that a dead one held to come free
-REST_FACTOR = 10  # after a crowd of scrapers, the training thread gets this many times their time
 MAX_SNAPSHOTS_IN_NEWS = 48  # so that it fits in one message
 _RETRY_SECONDS = 0.02
 
@@ -58,7 +58,8 @@ class NodeMetricsServer(Sink):
         self._ended_and_scraped: list[int] = []
         self._served: Snapshot | None = None  # this rank's part of the scrape that followers are to hear of
         self._address = settings.address
-        self._needs_broadcast = self._stopped = False
+        self._needs_broadcast = False
+        self._stopped = threading.Event()
         self._woken, self._waker = socket.socketpair()
         self._thread = threading.Thread(target=self._run, name="mfu-exporter", daemon=True)
 
@@ -82,7 +83,7 @@ class NodeMetricsServer(Sink):
             if may_linger and self._settings.linger_seconds and self.scrape_times:
                 self._linger(self.scrape_times, self._settings.linger_seconds)
         finally:
-            self._stopped = True
+            self._stopped.set()
             if self._thread.is_alive():
                 self._wake()
                 self._thread.join(JOIN_SECONDS)
@@ -112,23 +113,23 @@ class NodeMetricsServer(Sink):
 
     def _run(self) -> None:
         next_tick = time.monotonic() + TICK_SECONDS
-        while not self._stopped:
+        ration = CpuRation()
+        while not self._stopped.is_set():
             try:
                 ready = self._selector.select(max(0.0, next_tick - time.monotonic()))
-                began = time.thread_time()
                 for key, _ in ready:
                     key.data(key.fileobj)
-                crowd = self._endpoint.answer() > 1
+                self._endpoint.answer()
                 if self._needs_broadcast:
                     self._tell_followers()
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + TICK_SECONDS
                     self._tick()
-                if crowd:
-                    time.sleep(min(TICK_SECONDS, REST_FACTOR * (time.thread_time() - began)))
             except Exception as error:
                 self._errors.report("serving", error)
                 time.sleep(5 * _RETRY_SECONDS)
+            if rest_seconds := ration.rest_seconds():
+                self._stopped.wait(rest_seconds)
         with self._errors.guard("serving"):
             self._tick()
             self._tell_followers()
@@ -137,7 +138,7 @@ class NodeMetricsServer(Sink):
     def _tick(self) -> None:
         self._endpoint.drop_slow_clients()
         self._hear_followers()
-        if not self._stopped and self._identify().job != self._job:
+        if not self._stopped.is_set() and self._identify().job != self._job:
             self._endpoint.close()
             self.port = None
             if self._entry:
@@ -145,7 +146,7 @@ class NodeMetricsServer(Sink):
             self._join()
         if self._leader is not None:
             self._report_to(self._leader)
-        elif self._settings.port not in (0, self.port) and not (self._stopped or self._entry):
+        elif self._settings.port not in (0, self.port) and not (self._stopped.is_set() or self._entry):
             with suppress(OSError):  # whoever held the port may have gone
                 self._listen(self._settings.port)
 
@@ -277,5 +278,5 @@ class NodeMetricsServer(Sink):
             self._selector.unregister(leader)
             leader.close()
             self._leader = None
-            if not self._stopped:
+            if not self._stopped.is_set():
                 self._join()
