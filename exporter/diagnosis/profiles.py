@@ -1,5 +1,6 @@
 """Taking a profile from the request to its analysis, one at a time."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ class Profiles:
 
     def __init__(self, profiler: StepProfiler, is_off: bool, rank: Callable[[], int]) -> None:
         self.latest: Profile | None = None
-        self.trace = ""  # the path of its file
+        self.trace = ""  # the name of its file. Its folder must not reach the port
         self._profiler, self._is_off, self._rank = profiler, is_off, rank
         self._order: ProfileOrder | None = None
         self._reading: TraceReading | None = None
@@ -56,7 +57,8 @@ class Profiles:
         if "problem" in outcome:
             log_warning(f"no profile of rank {self._rank()}, since {outcome['problem']}")
         else:
-            self.latest, self.trace = outcome["profile"], outcome["trace"]
+            self.latest = outcome["profile"]
+            self.trace = os.path.basename(outcome["trace"])
             say(f"the profile of rank {self._rank()} is in {outcome['trace']}")
         return outcome
 

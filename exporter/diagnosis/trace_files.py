@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..runtime.cache import cache_folder
+from ..runtime.cache import traces_folder
 
 KEPT_TRACES = 3  # for each rank
 OTHERS_KEPT_SECONDS = 3600.0  # at least, since other jobs may share the folder
@@ -22,14 +22,14 @@ _READER = "import sys; sys.path[0] = sys.argv.pop(1); import exporter.diagnosis.
 
 def new_trace_path(rank: int) -> Path:
     """Makes room for it. Raises OSError if it could not be written."""
-    folder = cache_folder() / "traces"
+    folder = traces_folder()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for old in sorted(folder.glob(f"rank{rank}-*"))[: 1 - KEPT_TRACES]:
         with suppress(FileNotFoundError):
             if f"-{os.getpid()}." in old.name or time.time() - old.stat().st_mtime > OTHERS_KEPT_SECONDS:
                 old.unlink()
     tempfile.TemporaryFile(dir=folder).close()
-    return folder.absolute() / f"rank{rank}-{time.time_ns() // 10**6}-{os.getpid()}.json"
+    return folder / f"rank{rank}-{time.time_ns() // 10**6}-{os.getpid()}.json"
 
 
 class TraceReading:

@@ -31,6 +31,7 @@ from ...core.run_record import (
     WarmUp,
 )
 from ...core.snapshot import Snapshot
+from ...runtime.cache import traces_folder
 from ...runtime.identity import as_label
 from ...settings import Settings
 
@@ -136,11 +137,12 @@ class RankFile:
             or (Profiled in self._written and self._written[Profiled].profile == profile)
         ):
             return None
-        name = f"{TRACE_FOLDER}/{Path(trace).name}"
+        name = f"{TRACE_FOLDER}/{trace}"
         copy = self._path.parent / name
         try:
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(trace, copy)
+            copy.touch(mode=0o600)  # a trace has the job's paths and host names, which other users need not see
+            shutil.copyfile(traces_folder() / trace, copy)
         except OSError:
             with suppress(OSError):
                 copy.unlink()
