@@ -12,6 +12,8 @@ import pynvml
 THROTTLE_BITS = {"power_cap": 0x4, "hardware": 0x8, "thermal": 0x20 | 0x40, "power_brake": 0x80}
 _TENSOR_ACTIVITY = 5  # NVML_GPM_METRIC_ANY_TENSOR_UTIL
 
+_UNANSWERED = (pynvml.NVMLError, AttributeError)  # the second where this version of pynvml lacks the function
+
 _READINGS: dict[str, Callable[[Any], float]] = {
     "power_watts": lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1e3,
     "power_limit_watts": lambda handle: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle) / 1e3,
@@ -53,7 +55,7 @@ class Gpu:
         self.uuid: str = pynvml.nvmlDeviceGetUUID(handle)
         self._gpm_samples: list[Any] = []
         self._gpm_primed = False
-        with suppress(pynvml.NVMLError):
+        with suppress(*_UNANSWERED):
             if pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
                 self._gpm_samples = [pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()]
 
@@ -70,12 +72,12 @@ class Gpu:
     def read(self) -> GpuReading:
         reading = GpuReading(self.uuid)
         for name, read in _READINGS.items():
-            with suppress(pynvml.NVMLError):
+            with suppress(*_UNANSWERED):
                 reading.values[name] = float(read(self._handle))
-        with suppress(pynvml.NVMLError):
+        with suppress(*_UNANSWERED):
             reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
             reading.throttled.update({name: float(bool(reasons & bits)) for name, bits in THROTTLE_BITS.items()})
-        with suppress(pynvml.NVMLError):
+        with suppress(*_UNANSWERED):
             if (activity := self._tensor_activity()) is not None:
                 reading.values["tensor_active_ratio"] = activity
         return reading
