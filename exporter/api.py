@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .agent.handle import Agent, NamedRun
 from .runtime.errors import ErrorReporter
 from .runtime.exit import ExitWatcher, failure_of
-from .runtime.identity import identify
+from .runtime.identity import identify, is_loader_worker, release_descendants, tell_descendants
 
 if TYPE_CHECKING:
     from .agent.serving import ServingAgent
@@ -117,7 +117,8 @@ def start(
 
             if settings.disabled:
                 standby.give_way()
-            else:
+            elif not is_loader_worker():
+                tell_descendants()
                 _agent = _best_agent(settings, errors)
                 _agent.begin(models, meter_provider, standby.give_way())
                 _exit_watcher.watch(stop)
@@ -136,6 +137,7 @@ def stop() -> None:
         _stopping, _agent = agent, None
         try:
             _exit_watcher.unwatch()
+            release_descendants()
             failure, interrupted = _exit_watcher.cause(agent.snapshot().last_step_timestamp)
             agent.end(failure, linger=not interrupted)
         finally:

@@ -1,10 +1,10 @@
 """What users hold: the agent that `start()` returns, and the run that `with exporter.run(name)` gives."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..core.snapshot import Snapshot
-from ..runtime.identity import Identity, identify
+from ..runtime.identity import Identity, as_label, identify
 
 ReadSnapshot = Callable[[], Snapshot]
 
@@ -42,7 +42,7 @@ class NamedRun(Agent):
     """One run of many in a process. Until it joins an agent it is inert."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(identify(name))
+        super().__init__(replace(identify(name), run=as_label(name)))
         self._agent: Agent | None = None
         self._open: OpenRun | None = None
         self._read: ReadSnapshot = super().snapshot

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from ..runtime.errors import ErrorReporter
+from ..runtime.identity import release_descendants
 from ..settings import read_settings
 
 
@@ -38,6 +39,7 @@ def run(
         print(json.dumps({"command": command, "environment": variables}), file=sys.stderr, flush=True)
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
+    release_descendants()  # whoever started this command, the program is to be measured
     try:
         # The program takes this process's place, so signals and the exit code need no passing on.
         os.execvpe(command[0], command, {**os.environ, **variables})

@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass
+from functools import cache
 
 from .signals import ignoring
 
@@ -16,6 +17,7 @@ _RANK_VARIABLES = (
 )
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "LOCAL_SIZE")
+_PARENT_VARIABLE = "_MFU_EXPORTER_PARENT"  # for the descendants of a process with an agent: its pid, and its launch
 _SLURM_OWN_STEPS = 0xFFFFFFF0  # numbers from here on stand for the batch script and its like
 
 
@@ -28,6 +30,7 @@ class Identity:
     world_size: int = 1
     job: str | None = None  # the same for the ranks of one launch; None for a process that is alone
     slurm_job: str = ""  # as scancel takes it: 41, or 41_3 in an array, and then .0 for a step
+    is_child: bool = False  # of a rank, whose variables it has inherited. It is a run of its own
 
 
 def _number(variable: str) -> int | None:
@@ -35,11 +38,30 @@ def _number(variable: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def _default_group() -> object:
+    with ignoring(AttributeError, KeyError):
+        return sys.modules["torch.distributed"].group.WORLD
+    return None
+
+
+_group_at_fork: object = None
+
+
+def _note_fork() -> None:
+    global _group_at_fork
+    _group_at_fork = _default_group()
+
+
+def _has_forked_group() -> bool:
+    """Whether the process group is only a copy of the parent's."""
+    return _group_at_fork is not None and _default_group() is _group_at_fork
+
+
 def _from_torch() -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     # It may be half imported, or its group being made or destroyed by the training thread.
     with ignoring(AttributeError, RuntimeError, ValueError):
-        if distributed is not None and distributed.is_initialized():
+        if distributed is not None and distributed.is_initialized() and not _has_forked_group():
             return distributed.get_rank(), distributed.get_world_size()
     return None
 
@@ -54,6 +76,50 @@ def _from_environment() -> tuple[int, int] | None:
             if (rank_variable, size) != ("SLURM_PROCID", 1):
                 return rank, size
     return None
+
+
+def _launch() -> str:
+    """What the variables say of this process's place."""
+    return repr((_from_environment(), *map(os.environ.get, _JOB_VARIABLES)))
+
+
+@cache
+def _launch_of_parent(own_pid: int) -> str | None:
+    """That of the nearest ancestor which had an agent when it started this process, if it is still running."""
+    pid, _, launch = os.environ.get(_PARENT_VARIABLE, "").partition(" ")
+    if not pid.isdecimal():
+        return None
+    import psutil  # only here, to keep `import exporter` quick
+
+    with ignoring(psutil.Error):
+        if any(parent.pid == int(pid) for parent in psutil.Process().parents()):
+            return launch
+    return None
+
+
+def _has_parents_place() -> bool:
+    return _launch_of_parent(os.getpid()) == _launch() and _from_torch() is None
+
+
+def is_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
+def is_helper() -> bool:
+    """Whether this process only works for one that is measured, and was given no rank of its own."""
+    return is_loader_worker() or _has_parents_place()
+
+
+def tell_descendants() -> None:
+    """That this process has an agent."""
+    _launch_of_parent(os.getpid())  # while the variable is still the parent's
+    os.environ[_PARENT_VARIABLE] = f"{os.getpid()} {_launch()}"
+
+
+def release_descendants() -> None:
+    """Those that are started from now on may take this process's place."""
+    os.environ.pop(_PARENT_VARIABLE, None)
 
 
 def ranks_on_this_host() -> int | None:
@@ -95,6 +161,9 @@ def as_label(text: str) -> str:
 def identify(run: str | None, known: Identity | None = None) -> Identity:
     """Asked again as the run goes on, since ranks can be assigned after `start()`. What was `known` is kept."""
     run, slurm_job = as_label(run or _scheduler_name()), _slurm_job()
+    was_a_rank = known is not None and known.job is not None  # so its group has only been destroyed
+    if not was_a_rank and _has_parents_place() and (_from_environment() is not None or _has_forked_group()):
+        return Identity(f"{run}-child-{os.getpid()}", slurm_job=slurm_job, is_child=True)
     place = _from_torch() or (None if known and known.job else _from_environment())
     if place is None:
         return known or Identity(run, slurm_job=slurm_job)
@@ -105,3 +174,7 @@ def identify(run: str | None, known: Identity | None = None) -> Identity:
 
 def in_pod() -> bool:
     return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

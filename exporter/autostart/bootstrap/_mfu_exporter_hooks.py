@@ -1,8 +1,8 @@
 """Starts the agent in a program that never mentions it. Importing this arms the hooks, and loads nothing else.
 
-The agent starts when an optimizer is created, which launchers and workers never do. Until then a launched rank stands
-by, from the import of torch. In torchrun's own process the rank that failed first is reported. A Ray driver is told
-when its workers are out of reach.
+The agent starts when an optimizer is created, unless the process only works for one that has an agent. Until
+then a launched rank stands by, from the import of torch. In torchrun's own process the rank that failed first is
+reported. A Ray driver is told when its workers are out of reach.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 # A project may have its own module called `exporter`, so the agent is loaded under this name unless it is imported.
 PRIVATE_NAME = "_mfu_exporter"
-OLDEST_TORCH = (2, 8)  # for the payload, which no job chose. Earlier ones count a compiled model less well
+OLDEST_TORCH = (2, 8)  # for the payload, which no job chose
 _SIGNS_OF_A_LAUNCH = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -81,6 +81,13 @@ def _is_being_spawned() -> bool:
     return multiprocessing is not None and hasattr(multiprocessing.current_process(), "_inheriting")
 
 
+def _is_helper() -> bool:
+    """Such as a loader's worker that fits something to each sample."""
+    with _harmlessly():
+        return bool(_agent_module("runtime.identity").is_helper())
+    return False
+
+
 def _torch_is_too_old() -> bool:
     """A cluster injects the agent into every image, whatever its torch."""
     version = tuple(int(part) for part in sys.modules["torch"].__version__.split(".")[:2] if part.isdecimal())
@@ -107,7 +114,7 @@ def _start_with_first_optimizer(module: Any) -> None:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         nonlocal expect
         original(self, *args, **kwargs)
-        if os.getpid() not in tried and not _is_being_spawned():
+        if os.getpid() not in tried and not _is_being_spawned() and not _is_helper():
             tried.add(os.getpid())
             try:
                 if _torch_is_too_old():

@@ -19,7 +19,9 @@ MAX_FOLDER_LETTERS = 48
 def folder_name(run: str) -> str:
     """Whatever the name, it stays one folder, and apart from the others."""
     plain = re.sub(r"[^\w.-]", "_", run)[:MAX_FOLDER_LETTERS]
-    return RUN_FOLDER_PREFIX + plain + f"-{hashlib.sha256(run.encode()).hexdigest()[:8]}" * (plain != run)
+    if plain != run:
+        plain += f"-{hashlib.sha256(run.encode()).hexdigest()[:8]}"
+    return RUN_FOLDER_PREFIX + plain
 
 
 class RecordSink(PushSink):
@@ -47,7 +49,8 @@ class RecordSink(PushSink):
         if not snapshot.steps:
             return
         if snapshot.run_number not in self._files:
-            folder = self._folder / folder_name(snapshot.run) if snapshot.run_number else self._folder
+            is_apart = snapshot.run_number or self.source.identify().is_child
+            folder = self._folder / folder_name(snapshot.run) if is_apart else self._folder
             self._files[snapshot.run_number] = RankFile(folder, snapshot, self.source.settings)
         try:
             self._files[snapshot.run_number].update(snapshot)
