@@ -1,6 +1,7 @@
 """Starting and stopping the process's one agent."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
     from .agent.serving import ServingAgent
     from .settings import Settings
 
+OLD_PAYLOAD = (
+    "the cluster's payload is older than this job's mfu-exporter, and starts a second agent of its own. "
+    "Rebuild the payload, or leave out exporter.start()."
+)
 _lock = threading.RLock()
 _agent: "ServingAgent | None" = None
 _stopping: "ServingAgent | None" = None  # while `stop()` runs, in case another thread forks
@@ -33,6 +38,13 @@ def _models_of(model: object) -> list[Any]:
         if not isinstance(each, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module or a list of them, not {type(each).__name__}")
     return models
+
+
+def _check_injected_hooks(errors: ErrorReporter) -> None:
+    """A cluster's payload finds an installed agent by the path of its bootstrap, which was another in 0.1.0."""
+    is_the_agent = getattr(sys.modules.get("_mfu_exporter_hooks"), "_is_the_agent", None)
+    if is_the_agent is not None and not is_the_agent(sys.modules[__name__.partition(".")[0]].__spec__):
+        errors.warn("old payload", OLD_PAYLOAD)
 
 
 def _best_agent(settings: "Settings", errors: ErrorReporter) -> "ServingAgent":
@@ -118,6 +130,7 @@ def start(
             if settings.disabled:
                 standby.give_way()
             elif not is_loader_worker():
+                _check_injected_hooks(errors)
                 tell_descendants()
                 _agent = _best_agent(settings, errors)
                 _agent.begin(models, meter_provider, standby.give_way())

@@ -26,9 +26,31 @@ OLDEST_TORCH = (2, 8)  # for the payload, which no job chose
 _SIGNS_OF_A_LAUNCH = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
+def _bootstrap_of(spec: Any) -> str | None:
+    """The folder that holds this file in the package of that spec, if it is any release of the agent."""
+    for package in getattr(spec, "submodule_search_locations", None) or ():
+        for home in ("autostart", "cli"):  # the second is where release 0.1.0 has it
+            if os.path.isfile(os.path.join(package, home, "bootstrap", "sitecustomize.py")):
+                return os.path.join(package, home, "bootstrap")
+    return None
+
+
 def _is_the_agent(spec: Any) -> bool:
-    folders = getattr(spec, "submodule_search_locations", None) or ()
-    return any(os.path.isfile(os.path.join(folder, "autostart", "bootstrap", "sitecustomize.py")) for folder in folders)
+    return _bootstrap_of(spec) is not None
+
+
+@functools.cache
+def _hooks_of_the_job() -> Any:
+    """A job that has installed the agent keeps its own version, and only that version's hooks know its modules."""
+    imported = sys.modules.get("exporter")
+    folder = _bootstrap_of(importlib.util.find_spec("exporter") if imported is None else imported.__spec__)
+    path = os.path.join(folder or "", os.path.basename(__file__))
+    if folder is None or not os.path.isfile(path) or os.path.samefile(path, __file__):
+        return None
+    spec: Any = importlib.util.spec_from_file_location("_mfu_exporter_own_hooks", path)
+    hooks = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(hooks)
+    return hooks
 
 
 def _agent_module(name: str) -> Any:
@@ -184,7 +206,7 @@ class _AfterImport:
                 execute(module)
                 if module.__name__ == name and (then := self._then.pop(name, None)):
                     with _harmlessly():  # such as a Python that lacks what the agent needs
-                        then(module)
+                        getattr(_hooks_of_the_job(), then.__name__, then)(module)
 
             spec.loader.exec_module = exec_module
         return spec
