@@ -1,5 +1,6 @@
 """Adding to the operator log what shapes do not tell: masks, flags, the results of convolutions, inductor's kernels."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...introspection import block_masks
 from ...torch_compat import capabilities, compiled_code, private_api
+from ...torch_compat.as_caller import as_caller
 from ...torch_compat.operator_log import OperatorLog, labelled
 from ...torch_compat.patcher import Patcher
 from ...torch_compat.private_api import nodes_made
@@ -154,15 +156,15 @@ class Annotator(TorchFunctionMode):
         return self._labelled(Note(needs_gradient=tuple(wanted[:2])), run)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        call, kwargs = as_caller(sys._getframe()), kwargs or {}
         if self._masks is None or self._busy or not self._log.is_whole:
-            return func(*args, **kwargs)
+            return call(func, args, kwargs)
         self._busy += 1
         try:
             name = getattr(func, "__name__", "").partition(".")[0]
             if (note := self._safely(self._note_for, func, name, args, kwargs)) is None:
-                return func(*args, **kwargs)
-            result = self._labelled(note, lambda: func(*args, **kwargs))
+                return call(func, args, kwargs)
+            result = self._labelled(note, lambda: call(func, args, kwargs))
             if name in _CONVOLUTIONS:
                 self._safely(self._see_convolution, note, result)
             return result

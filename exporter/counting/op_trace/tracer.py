@@ -1,6 +1,7 @@
 """Watching one live forward. It only looks: each function runs as it would have, on the same tensors."""
 
 import re
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from ...flops.cost import DECODER, MEDIA, TEXT
 from ...introspection import module_info
 from ...introspection.memo import modules_of, one_of_each_class
 from ...torch_compat import compiled_code, private_api
+from ...torch_compat.as_caller import as_caller
 from ...torch_compat.autograd_functions import FunctionFinder, RunningFunction, in_plain_checkpoint
 from ...torch_compat.patcher import Patcher
 from ..products.attention_masks import AttentionClue, MaskReader
@@ -120,7 +122,7 @@ class ForwardTracer(TorchFunctionMode):
             self.end()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = as_caller(sys._getframe())(func, args, kwargs or {})
         self._safely(self._see, func, args, kwargs or {}, result)
         return result
 
