@@ -58,7 +58,7 @@ class Evidence(TypedDict, total=False):
     slowdown: Slowdown
     stall: Stall
     profile: Profile
-    trace: str  # the path of its file
+    trace: str  # the name of its file, in the cache's folder of traces
 
 
 def device_time_shares(evidence: Evidence) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The training thread's way into the agent."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -19,7 +20,7 @@ from ..runtime.errors import ErrorReporter
 from ..settings import Settings
 from ..torch_compat import capabilities, private_api
 from ..torch_compat.private_api import dynamo_skip_recursive
-from . import active
+from .events import compiled_update
 from .events.compiled_function import CompiledFunctionWatcher
 from .events.forward import ForwardRecorder, ForwardToken
 from .events.graph_replays import GraphRecorder
@@ -59,7 +60,8 @@ class Recorder:
         follow_events: Callable[[bool], None],
         on_hardware: Callable[[HardwareLookup], None],
     ) -> None:
-        self._accountant, self._errors = accountant, errors
+        self._accountant = accountant
+        self._errors = errors
         self._sampler = Sampler()
         self._step = OpenStep(self._sampler, errors)
         self.phases = PhaseTracker(accountant.marks, self._sampler)
@@ -93,6 +95,7 @@ class Recorder:
         self.idle_reason: str | None = None  # why no step has ended, if there is more to say than that it is early
         self.last_step_ended_at: float | None = None  # on the host's monotonic clock
         self._sees_compiled_code = capabilities.has("compiled")
+        self._on_backward_tail = _weakly(self._enter_backward_tail)
         self._in_backward_tail = False
         self._allocator_read_at = 0.0
 
@@ -117,7 +120,8 @@ class Recorder:
 
     def _on_step_end(self, step: StepRecord) -> None:
         step.waits_timed = self.waits.end_step() and not step.run_info.hides_waits
-        began, now = self.last_step_ended_at, self.phases.end_step(step)
+        began = self.last_step_ended_at
+        now = self.phases.end_step(step)
         self.last_step_ended_at = now
         self._sampler.plan(self.boundary.steps_ended, 0.0 if began is None else now - began)
         self.waits.begin_step()
@@ -152,7 +156,7 @@ class Recorder:
     @dynamo_skip_recursive
     def enter_forward(self, token: ForwardToken, is_own_call: bool = True) -> None:
         try:
-            if active.compiled_update is not None:
+            if compiled_update.optimizer is not None:
                 self.updates.see_compiled()
             if self.functions.running is not None:
                 self.functions.give_way()
@@ -199,7 +203,7 @@ class Recorder:
         try:
             is_blind = on and not self._step.sees_model_call and get_ident() not in self.forward.threads
             if is_blind or self.functions.running is not None:
-                if active.compiled_update is not None:
+                if compiled_update.optimizer is not None:
                     self.updates.see_compiled()
                 self.functions.on_switch(on)
         except Exception as error:
@@ -228,22 +232,18 @@ class Recorder:
             if self.functions.running is not None:
                 self.functions.on_backward(makes_graph)
             nested = phases.current == "backward" or phases.enclosing in INFERENCE_PHASES
-            if nested or (thread := get_ident()) in self.forward.threads or thread != phases.thread:
+            thread = get_ident()
+            if nested or thread in self.forward.threads or thread != phases.thread:
                 return None
-            if active.compiled_update is not None:
+            if compiled_update.optimizer is not None:
                 self.updates.see_compiled()
                 if self.boundary.steps_ended == 1:
                     self._step.mark_incomplete()  # its forward ran before the model was found
             self._step.note_backward()
             if self._captured.capture is not None:
                 self._captured.defer(self._step.note_backward, "backward")
-            if (
-                self._run.waits_after_backward
-                and type(roots) is tuple
-                and roots
-                and isinstance(root := roots[0], Tensor)
-            ):
-                private_api.at_end_of_backward_compute(root, _enter_backward_tail)
+            if self._run.waits_after_backward and type(roots) is tuple and roots and isinstance(roots[0], Tensor):
+                private_api.at_end_of_backward_compute(roots[0], self._on_backward_tail)
             return phases.switch("backward")
         except Exception as error:
             self._errors.report("capture", error)
@@ -263,7 +263,7 @@ class Recorder:
         with self._errors.guard("audit"):
             self.auditor.end_backward(keeps_graph, completed)
 
-    def enter_backward_tail(self) -> None:
+    def _enter_backward_tail(self) -> None:
         """What is left of backward once its graph has run is the wait for other ranks' gradients."""
         if self.phases.current == "backward" and not self._in_backward_tail:
             self._in_backward_tail = self.enter_wait(WaitTracker.begin)
@@ -378,8 +378,13 @@ class Recorder:
             self.models.add(model, None)
 
 
-@dynamo_skip_recursive
-def _enter_backward_tail() -> None:
-    # Not a method: autograd's graph holds it, and must not keep a stopped recorder alive.
-    if active.recorder is not None:
-        active.recorder.enter_backward_tail()
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """Autograd's graph holds what this returns, and must not keep a stopped recorder alive."""
+    reference = weakref.WeakMethod(method)
+
+    @dynamo_skip_recursive
+    def call() -> None:
+        if (living := reference()) is not None:
+            living()
+
+    return call

@@ -47,7 +47,7 @@ class GraphRecorder:
             self._graphs.begin(graph, stands_alone)
 
     @dynamo_skip_recursive
-    def end_capture(self, graph: object) -> None:
+    def end_capture(self) -> None:
         self._step.warms_up |= self._graphs.end()
 
     @dynamo_skip_recursive

@@ -37,7 +37,7 @@ class TrainingRecorder:
         self._step_offset = 0  # of its step number from the steps that have ended, for when it is gone
 
     @dynamo_skip_recursive
-    def begin(self, trainer: object = None) -> None:
+    def begin(self) -> None:
         """A trainer is about to train, or a new model has been named."""
         with self._errors.guard("capture"):
             if self._boundary.steps_ended:

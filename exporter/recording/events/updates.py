@@ -11,12 +11,12 @@ from torch import Tensor
 from ...adapters.interface import Updates
 from ...runtime.errors import ErrorReporter
 from ...torch_compat.private_api import dynamo_skip_recursive
-from .. import active
 from ..models.lead_optimizer import ListParameters, in_groups
 from ..steps.captured_graphs import CapturedGraphs
 from ..steps.open_step import OpenStep
 from ..steps.step_boundary import Mode, StepBoundary
 from ..timing.phase_tracker import PhaseTracker
+from . import compiled_update
 from .forward import ForwardRecorder
 
 
@@ -90,7 +90,8 @@ class UpdateRecorder:
             self._step.skipped = self._phases.timeline.read(bool, optimizer.found_inf)
 
     def see_compiled(self) -> None:
-        reference, active.compiled_update = active.compiled_update, None
+        reference = compiled_update.optimizer
+        compiled_update.optimizer = None
         if reference is not None and (optimizer := reference()) is not None:
             self.leave(optimizer)
 
@@ -99,7 +100,7 @@ class UpdateRecorder:
             self.leave(living, parameters)
 
     @dynamo_skip_recursive
-    def discard_losses(self, scaler: object = None) -> None:
+    def discard_losses(self) -> None:
         """Those of an update that the gradient scaler skipped must not be added to the next one's."""
         if self._boundary.mode is not Mode.BY_USER_BLOCK and not self.in_whole:
             self._step.discard_losses()

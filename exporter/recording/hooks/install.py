@@ -13,6 +13,7 @@ from ...adapters.interface import Adapter, Patch, Role
 from ...runtime.errors import ErrorReporter
 from ...torch_compat.patcher import Patcher
 from .. import active
+from ..events import compiled_update
 from ..recorder import Recorder
 from . import notebook, optimizer_hooks
 from .model_call import RecordedCall
@@ -97,7 +98,9 @@ class Hooks:
         self._leave_notebook: Callable[[], None] = lambda: None
 
     def install(self, recorder: Recorder) -> None:
-        active.recorder, active.compiled_update, Hooks._installed = recorder, None, self
+        compiled_update.optimizer = None
+        active.recorder = recorder
+        Hooks._installed = self
         optimizer_hooks.install()
         self._leave_notebook = notebook.after_each_cell(recorder.trainings.rest)
         recorder.look_for_compiled_functions()
@@ -146,7 +149,9 @@ class Hooks:
     def remove(self) -> None:
         if Hooks._installed is self and active.recorder is not None:
             active.recorder.functions.rest()
-            active.recorder = active.compiled_update = Hooks._installed = None
+            active.recorder = None
+            compiled_update.optimizer = None
+            Hooks._installed = None
             optimizer_hooks.remove()
         self.follow_events(False)
         self._patcher.undo()

@@ -7,13 +7,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ...torch_compat import capabilities, private_api
 from .. import active
+from ..events import compiled_update
 
 _handles: list[Any] = []
 _compiled_in = False  # a compiled optimizer has run with the hooks in place
 
 
 @private_api.dynamo_skip_frame
-def _before_update(optimizer: Any, args: Any, kwargs: Any) -> None:
+def _before_update(*call: Any) -> None:
     global _compiled_in
     if private_api.is_compiling():
         _compiled_in = True  # dynamo replays an assignment, where a call would break its graph
@@ -28,14 +29,14 @@ def _after_compiled_update(optimizer: Any) -> None:
 
 
 @private_api.dynamo_skip_frame
-def _after_update(optimizer: Any, args: Any, kwargs: Any) -> None:
+def _after_update(optimizer: Any, *call: Any) -> None:
     if not private_api.is_compiling():
         if active.recorder is not None:
             active.recorder.updates.leave(optimizer)
     elif "differentiable" in optimizer.defaults and type(optimizer).__module__.startswith("torch.optim"):
         _after_compiled_update(optimizer)  # these end their graph before this point anyway
     else:
-        active.compiled_update = weakref.ref(optimizer)
+        compiled_update.optimizer = weakref.ref(optimizer)
 
 
 def install() -> None:

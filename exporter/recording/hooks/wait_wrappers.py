@@ -58,10 +58,10 @@ def _transfer(original: Function) -> Function:
 def _records_event(original: Function) -> Function:
     @functools.wraps(original)
     @dynamo_skip_frame
-    def record(event: Any, stream: Any = None) -> Any:
+    def record(event: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and (recorder := active.recorder) is not None:
-            recorder.note_event(event, stream)
-        return original(event, stream)
+            recorder.note_event(event, args[0] if args else kwargs.get("stream"))
+        return original(event, *args, **kwargs)
 
     return record
 

@@ -6,7 +6,6 @@ Each is a frame that dynamo skips, and steps aside when dynamo inlines it, so th
 import functools
 from collections.abc import Callable
 from inspect import iscoroutinefunction
-from operator import attrgetter
 from typing import Any
 
 from ...adapters.interface import (
@@ -25,6 +24,7 @@ from ...adapters.interface import (
 from ...torch_compat.patcher import Wrap
 from ...torch_compat.private_api import dynamo_is_tracing, dynamo_skip_frame, is_compiling
 from .. import active
+from ..recorder import Recorder
 from . import wait_wrappers
 
 Function = Callable[..., Any]
@@ -32,10 +32,10 @@ Function = Callable[..., Any]
 
 def _backward(original: Function) -> Function:
     @dynamo_skip_frame
-    def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or (recorder := active.recorder) is None or dynamo_is_tracing():
-            return original(roots, *args, **kwargs)
-        keeps_graph, makes_graph = args[1:3] if len(args) > 2 else (False, False)
+            return original(*args, **kwargs)
+        roots, _, keeps_graph, makes_graph = args[:4] if len(args) > 3 else (None, None, False, False)
         previous = recorder.enter_backward(roots, makes_graph)
         is_audited = False
         try:
@@ -43,7 +43,7 @@ def _backward(original: Function) -> Function:
                 is_audited = recorder.wants_audited_backward()
             if is_audited:
                 recorder.begin_audited_backward(makes_graph)
-            gradients = original(roots, *args, **kwargs)
+            gradients = original(*args, **kwargs)
             if is_audited:
                 recorder.end_audited_backward(keeps_graph, True)
         except BaseException:
@@ -61,12 +61,12 @@ def _backward(original: Function) -> Function:
 def _fetch(original: Function) -> Function:
     @functools.wraps(original)
     @dynamo_skip_frame
-    def fetch(loader: Any) -> Any:
+    def fetch(*args: Any, **kwargs: Any) -> Any:
         recorder = None if is_compiling() else active.recorder
         if recorder is None or (began := recorder.enter_fetch()) is None:
-            return original(loader)
+            return original(*args, **kwargs)
         try:
-            return original(loader)
+            return original(*args, **kwargs)
         finally:
             recorder.leave_fetch(began)
 
@@ -165,10 +165,12 @@ def _updates(role: Updates, original: Function) -> Function:
         recorder = None if is_compiling() else active.recorder
         if recorder is None or recorder.updates.in_whole:
             return original(updater, *args, **kwargs)
-        result, returned = None, False
+        result = None
+        returned = False
         try:
             recorder.updates.enter_whole()
-            result, returned = original(updater, *args, **kwargs), True
+            result = original(updater, *args, **kwargs)
+            returned = True
             return result
         finally:
             recorder.updates.leave_whole(role, updater, result, returned)
@@ -176,30 +178,34 @@ def _updates(role: Updates, original: Function) -> Function:
     return updates
 
 
-def _announced(event: str, original: Function) -> Function:
-    """`event` is the path from the Recorder to the method that is given the object first."""
-    method_of = attrgetter(event)
+def _announcing(announce: Callable[[Recorder, Any], None]) -> Wrap:
+    """`announce` is first given the recorder, and the object whose method is called."""
+    dynamo_skip_frame(announce)
 
-    @functools.wraps(original)
-    @dynamo_skip_frame
-    def announced(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and active.recorder is not None:
-            method_of(active.recorder)(owner)
-        return original(owner, *args, **kwargs)
+    def wrap(original: Function) -> Function:
+        @functools.wraps(original)
+        @dynamo_skip_frame
+        def announced(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not is_compiling() and active.recorder is not None:
+                announce(active.recorder, owner)
+            return original(owner, *args, **kwargs)
 
-    return announced
+        return announced
+
+    return wrap
 
 
 def _replays(original: Function) -> Function:
     @functools.wraps(original)
     @dynamo_skip_frame
-    def replay(graph: Any) -> Any:
+    def replay(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder = None if is_compiling() else active.recorder
         if recorder is None or (previous := recorder.graphs.enter_replay(graph)) is None:
-            return original(graph)
+            return original(graph, *args, **kwargs)
         returned = False
         try:
-            result, returned = original(graph), True
+            result = original(graph, *args, **kwargs)
+            returned = True
             return result
         finally:
             recorder.graphs.leave_replay(graph, previous, returned)
@@ -229,12 +235,12 @@ def _runs_forward(role: RunsForward, original: Function) -> Function:
 _BY_ROLE: dict[Role, Wrap] = {
     Role.BACKWARD: _backward,
     Role.FETCH: _fetch,
-    Role.BEGINS_CAPTURE: functools.partial(_announced, "graphs.begin_capture"),
-    Role.ENDS_CAPTURE: functools.partial(_announced, "graphs.end_capture"),
+    Role.BEGINS_CAPTURE: _announcing(lambda recorder, graph: recorder.graphs.begin_capture(graph)),
+    Role.ENDS_CAPTURE: _announcing(lambda recorder, graph: recorder.graphs.end_capture()),
     Role.REPLAYS: _replays,
-    Role.RESETS_GRAPH: functools.partial(_announced, "graphs.forget"),
-    Role.BEGINS_TRAINING: functools.partial(_announced, "trainings.begin"),
-    Role.DISCARDS_LOSSES: functools.partial(_announced, "updates.discard_losses"),
+    Role.RESETS_GRAPH: _announcing(lambda recorder, graph: recorder.graphs.forget(graph)),
+    Role.BEGINS_TRAINING: _announcing(lambda recorder, trainer: recorder.trainings.begin()),
+    Role.DISCARDS_LOSSES: _announcing(lambda recorder, scaler: recorder.updates.discard_losses()),
     **wait_wrappers.BY_ROLE,
 }
 

@@ -4,7 +4,6 @@ import ctypes
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from operator import methodcaller
 from time import perf_counter
 from typing import Any, cast
 
@@ -20,7 +19,6 @@ MAX_COPIED_BYTES = 14 * 2**20  # on their way from the device at one time
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 Convert = Callable[..., Any]
-_has_happened = methodcaller("query")
 
 
 class HostTimeline:
@@ -216,7 +214,7 @@ class DeviceTimeline(HostTimeline):
             return
         try:
             self._polling = True
-            while stamps and (stamp := stamps[0]).event.query() and all(map(_has_happened, stamp.other_events)):
+            while stamps and (stamp := stamps[0]).event.query() and all(each.query() for each in stamp.other_events):
                 while stamp.copies:
                     self._copied_bytes -= (copy := stamp.copies.pop(0)).nbytes
                     self._complete(copy)
