@@ -3,13 +3,22 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from itertools import count
+from dataclasses import dataclass
 from typing import Any
 
-from ..core.records import IntervalRecord, Mark
+from ..core.records import Change, IntervalRecord, Mark
 from ..flops.conventions import Convention
 from ..runtime.errors import ErrorReporter
 from .totals import RunTotals
+
+
+@dataclass(eq=False)
+class _Change(Change):
+    """What is to be done when its mark comes."""
+
+    totals: RunTotals | None  # to which later marks go
+    pauses: bool
+    begins_window: bool
 
 
 class Accountant:
@@ -17,20 +26,24 @@ class Accountant:
 
     def __init__(self, convention: Convention, errors: ErrorReporter) -> None:
         self.marks: deque[Mark] = deque()
-        self._convention, self._errors = convention, errors
+        self._convention = convention
+        self._errors = errors
         self.totals = self.new_totals()  # to which marks are being added
-        self._changes: dict[str, tuple[RunTotals | None, bool, bool]] = {}  # whose marks have yet to come
-        self._numbers = count()
+        self._changes: deque[_Change] = deque()  # whose marks have yet to come
         self._subscribers: list[Callable[[IntervalRecord], None]] = []
-        self._lock = threading.RLock()  # a signal handler may ask for a snapshot in the middle of one
+        # A signal handler may ask for a snapshot while its own thread is accounting. It gets the latest numbers.
+        self._lock = threading.RLock()
+        self._is_busy = False
+        self._latest = self.totals, self.totals.numbers()
 
     def new_totals(self) -> RunTotals:
         return RunTotals(self._convention, self._errors.report)
 
-    def change(self, totals: RunTotals | None = None, *, pause: bool = False, new_window: bool = False) -> str:
-        """The name of a mark at which the change takes effect, since earlier steps may still be on the device."""
-        self._changes[name := f"change {next(self._numbers)}"] = totals, pause, new_window
-        return name
+    def change(self, totals: RunTotals | None = None, *, pause: bool = False, new_window: bool = False) -> Change:
+        """It takes effect at a mark of its own, since earlier steps may still be on the device."""
+        change = _Change(totals, pause, new_window)
+        self._changes.append(change)
+        return change
 
     def subscribe(self, on_interval: Callable[[IntervalRecord], None]) -> None:
         """`on_interval` may run on the training thread, so it must only queue what it gets."""
@@ -38,25 +51,37 @@ class Accountant:
 
     def drain_if_free(self) -> None:
         """Keeps the queue short when nobody reads. It never waits for a reader."""
-        if self._lock.acquire(blocking=False):
+        if self.marks and self._lock.acquire(blocking=False):
             try:
-                self._drain()
+                with self._errors.guard("accounting"):
+                    self.read(self.totals, 0.0, 0)
             finally:
                 self._lock.release()
 
     def read(self, totals: RunTotals, idle_seconds: float, steps_ended: int) -> dict[str, Any]:
         with self._lock:
-            self._drain()
-            return totals.numbers(idle_seconds, max(0, steps_ended - self.totals.steps_taken))
+            if self._is_busy:
+                of_totals, latest = self._latest
+                return dict(latest) if of_totals is totals else totals.numbers()
+            try:
+                self._is_busy = True
+                self._drain()
+                numbers = totals.numbers(idle_seconds, max(0, steps_ended - self.totals.steps_taken))
+                if totals is self.totals:
+                    self._latest = totals, numbers
+                return dict(numbers)
+            finally:
+                self._is_busy = False
 
     def _drain(self) -> None:
         with self._errors.guard("accounting"):
             take = self.marks.popleft
-            marks, done = [take() for _ in range(len(self.marks))], 0
-            for index, (_, name, _) in enumerate(marks if self._changes else ()):
-                if name in self._changes:
+            marks = [take() for _ in range(len(self.marks))]
+            done = 0
+            for index, (_, kind, _) in enumerate(marks if self._changes else ()):
+                if isinstance(kind, Change):
                     self._add(marks[done:index])
-                    self._make_changes_up_to(name)
+                    self._make_changes_up_to(kind)
                     done = index + 1
             self._add(marks[done:])
 
@@ -65,14 +90,14 @@ class Accountant:
             for subscriber in self._subscribers:
                 subscriber(interval)
 
-    def _make_changes_up_to(self, last: str) -> None:
+    def _make_changes_up_to(self, last: Change) -> None:
         """The mark of an earlier one may have been lost with a timeline."""
-        names = list(self._changes)
-        for name in names[: names.index(last) + 1]:
-            totals, pause, new_window = self._changes.pop(name)
-            if totals is not None:
-                totals.steps_taken, self.totals = self.totals.steps_taken, totals
-            if pause:
+        while last in self._changes:
+            change = self._changes.popleft()
+            if change.totals is not None:
+                change.totals.steps_taken = self.totals.steps_taken
+                self.totals = change.totals
+            if change.pauses:
                 self.totals.pause()
-            if new_window:
+            if change.begins_window:
                 self.totals.begin_window()

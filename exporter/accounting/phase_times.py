@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..core.phases import COMPUTE_PHASES, LOSS_OF_PEAK_PHASES, PAUSE_PHASES, PHASES
-from ..core.records import BUBBLE_BEGINS, WAIT_BEGINS, WAIT_ENDS, Mark, StepKind, StepRecord
+from ..core.records import Change, Mark, StepKind, StepRecord, WaitEdge
 
 GROUP_SECONDS = 1.0
 USUAL_STEP_RATIO = 2.0  # beyond this many times the timed step, the time of one that was not timed is a delay
@@ -83,8 +83,8 @@ class PhaseTimeSplitter:
 
     def groups(self, marks: list[Mark]) -> Iterator[StepGroup]:
         group = StepGroup()
-        for now, phase, step in marks:
-            self._advance(now, phase)
+        for now, kind, step in marks:
+            self._advance(now, kind)
             if step is not None:
                 if group.steps and not group.admits(step, now):
                     yield group
@@ -93,35 +93,45 @@ class PhaseTimeSplitter:
         if group.steps:
             yield group
 
-    def _advance(self, now: float, phase: str) -> None:
+    def _advance(self, now: float, kind: str | WaitEdge | Change) -> None:
         if self._phase_began is None:
             self._phase_began = self._step_began = now
         seconds, current = self._seconds, self._phase
-        spent, self._phase_began = now - self._phase_began, now
+        spent = now - self._phase_began
+        self._phase_began = now
         seconds[current] = seconds.get(current, 0.0) + spent
         if current in _GAPS:
             self._gaps[current] = self._gaps.get(current, 0.0) + spent
-        if phase in (WAIT_BEGINS, BUBBLE_BEGINS):
-            self._wait_began, self._is_bubble = now, phase == BUBBLE_BEGINS
-        elif phase == WAIT_ENDS:
-            if self._wait_began is not None:
-                self._add_wait(now - self._wait_began)
+        if isinstance(kind, str):
+            self._phase = kind
+            if kind not in _GAPS:
+                self._begin_work(kind)
+        elif kind is WaitEdge.BEGINS or kind is WaitEdge.BUBBLE_BEGINS:
+            self._wait_began = now
+            self._is_bubble = kind is WaitEdge.BUBBLE_BEGINS
+        elif kind is WaitEdge.ENDS and self._wait_began is not None:
+            self._add_wait(now - self._wait_began)
             self._wait_began = None
-        else:
-            self._phase = phase
-            if phase not in _GAPS:
-                if phase in _CLAIM_GAPS:
-                    self._claim_gaps(phase)
-                if phase in _SCORING and self._idle_before_scoring is None:
-                    self._idle_before_scoring = seconds.get("other", 0.0)
-                self._last_work, self._gaps = phase, {}
+
+    def _begin_work(self, phase: str) -> None:
+        if phase in _CLAIM_GAPS:
+            self._claim_gaps(phase)
+        if phase in _SCORING and self._idle_before_scoring is None:
+            self._idle_before_scoring = self._seconds.get("other", 0.0)
+        self._last_work = phase
+        self._gaps = {}
 
     def _add_wait(self, seconds: float) -> None:
-        self._waits.total += seconds * (self._phase not in PAUSE_PHASES)  # which is all taken for waiting
-        if self._phase not in LOSS_OF_PEAK_PHASES:
-            self._waits.bubble += seconds * self._is_bubble
-            self._waits.communication += seconds * (not self._is_bubble)
-            self._waits.in_compute += seconds * (self._phase in COMPUTE_PHASES)
+        if self._phase not in PAUSE_PHASES:  # which is all taken for waiting
+            self._waits.total += seconds
+        if self._phase in LOSS_OF_PEAK_PHASES:
+            return
+        if self._is_bubble:
+            self._waits.bubble += seconds
+        else:
+            self._waits.communication += seconds
+        if self._phase in COMPUTE_PHASES:
+            self._waits.in_compute += seconds
 
     def _claim_gaps(self, phase: str) -> None:
         """Fetching an evaluation batch is evaluation, and so is the time between two of its forwards."""

@@ -135,13 +135,21 @@ class StepRecord:
     device_lag: tuple[float, float] | None = None
 
 
-# (seconds, phase, step). From `seconds` on, time belongs to `phase`; a step other than None ends there.
-# It stays a tuple because a step can have hundreds.
-Mark = tuple[float, str, StepRecord | None]
-# In place of a phase, these bracket a wait for other ranks inside whatever phase is running. A bubble is a wait of
-# one stage of a pipeline for its neighbour.
-WAIT_BEGINS, BUBBLE_BEGINS, WAIT_ENDS = "wait begins", "bubble begins", "wait ends"
-# A phase can also be a name that the Accountant has given out, to keep a change in its place among the marks.
+class WaitEdge(Enum):
+    """The beginning or end of a wait for other ranks, inside whatever phase is running."""
+
+    BEGINS = auto()
+    BUBBLE_BEGINS = auto()  # a wait of one stage of a pipeline for its neighbour
+    ENDS = auto()
+
+
+class Change:
+    """A change to the accounting that must keep its place among the marks. The Accountant makes and reads it."""
+
+
+# (seconds, kind, step). If the kind is the name of a phase, time belongs to that from `seconds` on. A step other than
+# None ends there. It stays a tuple because a step can have hundreds.
+Mark = tuple[float, str | WaitEdge | Change, StepRecord | None]
 
 
 @dataclass(frozen=True)

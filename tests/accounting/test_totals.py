@@ -5,14 +5,12 @@ from hypothesis import strategies as st
 from exporter.accounting.totals import RunTotals
 from exporter.core.phases import PHASES
 from exporter.core.records import (
-    BUBBLE_BEGINS,
-    WAIT_BEGINS,
-    WAIT_ENDS,
     ParallelLayout,
     RunInfo,
     StepKind,
     StepRecord,
     UserStepCounts,
+    WaitEdge,
 )
 from exporter.devices.hardware import Hardware
 from exporter.devices.peaks import Peak
@@ -82,7 +80,9 @@ def test_evaluation_claims_its_batches_and_the_gaps_between_them():
     assert spent == {"eval": 5, "data": 1, "forward": 1, "other": 3}
 
 
-@given(st.lists(st.tuples(st.floats(0, 5), st.sampled_from([*PHASES, WAIT_BEGINS, WAIT_ENDS, "end"])), max_size=40))
+@given(
+    st.lists(st.tuples(st.floats(0, 5), st.sampled_from([*PHASES, WaitEdge.BEGINS, WaitEdge.ENDS, "end"])), max_size=40)
+)
 def test_phases_sum_to_wall_time_and_never_fall(moves):
     totals, now, ended = totals_of(), 0.0, 0.0
     before = totals.numbers()["phase_seconds"]
@@ -104,8 +104,8 @@ def test_untimed_steps_are_split_as_the_timed_one_and_a_delay_in_one_is_other():
     assert (spent["forward"], spent["backward"], spent["other"]) == (1 + 0.5 + 2, 2 + 1 + 4, 1 + 0.5 + 94)
 
 
-def waiting(begin, end, edge=WAIT_BEGINS):
-    return (begin, edge, None), (end, WAIT_ENDS, None)
+def waiting(begin, end, edge=WaitEdge.BEGINS):
+    return (begin, edge, None), (end, WaitEdge.ENDS, None)
 
 
 def test_a_wait_is_never_made_up_for_a_step_in_which_it_was_not_timed():
@@ -118,7 +118,7 @@ def test_a_wait_is_never_made_up_for_a_step_in_which_it_was_not_timed():
 def test_each_wait_has_one_place_in_where_the_peak_went():
     stage = RunInfo(hardware=INFO.hardware, layout=ParallelLayout(pipelined=True))
     marks = [
-        *waiting(0, 2, BUBBLE_BEGINS),
+        *waiting(0, 2, WaitEdge.BUBBLE_BEGINS),
         (2, "forward", None),
         *waiting(3, 4),
         (6, "optimizer", None),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...core.phases import COMPUTE_PHASES, STATE_PHASES
-from ...core.records import Mark, StepRecord
+from ...core.records import Change, Mark, StepRecord, WaitEdge
 from ...torch_compat import private_api
 from .sampling import Sampler
 from .timeline import DeviceTimeline, HostTimeline
@@ -56,11 +56,11 @@ class PhaseTracker:
             else:
                 self.timeline = HostTimeline(self._marks, earlier.bytes_read)
 
-    def mark_change(self, name: str) -> None:
-        """`name` is the Accountant's. Only the training thread may give the device an event."""
+    def mark_change(self, change: Change) -> None:
+        """Only the training thread may give the device an event."""
         put = self.timeline.put if get_ident() == self.thread else self.timeline.put_late
         self.marked_at = perf_counter()
-        put((self.marked_at, name, None))
+        put((self.marked_at, change, None))
 
     def pause(self, state: str) -> None:
         """`state` lasts until the model next runs. That step's phases are timed, so that a mark shows when it began."""
@@ -169,7 +169,7 @@ class PhaseTracker:
         self._mark("other")
         return True
 
-    def mark_exactly(self, now: float, edge: str) -> bool:
+    def mark_exactly(self, now: float, edge: WaitEdge) -> bool:
         """Of a wait. Returns False if the mark could not get a time of its own from the device."""
         self.marked_at = now
         return self.timeline.put_exactly((now, edge, None))

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from ...core.phases import COMPUTE_PHASES
-from ...core.records import BUBBLE_BEGINS, WAIT_BEGINS, WAIT_ENDS
+from ...core.records import WaitEdge
 from ...torch_compat import private_api
 from .phase_tracker import PhaseTracker
 from .sampling import Detail
@@ -62,16 +62,16 @@ class WaitTracker:
             # The marks cost the run nothing while the host is ahead of the device.
             self._is_marked, self._is_charged = True, phases.timeline.waits_for_host()
             is_bubble = id(awaited) in self._transfers and phases.current not in COMPUTE_PHASES
-            self._mark(BUBBLE_BEGINS if is_bubble else WAIT_BEGINS)
+            self._mark(WaitEdge.BUBBLE_BEGINS if is_bubble else WaitEdge.BEGINS)
         return True
 
     def end(self) -> None:
         self._depth = max(0, self._depth - 1)
         if self._is_marked and not self._depth:
             self._is_marked = False
-            self._mark(WAIT_ENDS)
+            self._mark(WaitEdge.ENDS)
 
-    def _mark(self, edge: str) -> None:
+    def _mark(self, edge: WaitEdge) -> None:
         began = perf_counter()
         self._missed_any |= not self._phases.mark_exactly(began, edge)
         if self._is_charged:
