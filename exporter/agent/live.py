@@ -12,6 +12,7 @@ from ..core.records import IntervalRecord
 from ..core.snapshot import Snapshot, ending
 from ..devices.sensors import Sensors
 from ..diagnosis.findings import own_shares
+from ..diagnosis.rank_evidence import RankEvidence
 from ..diagnosis.watcher import Watcher
 from ..flops.conventions import CONVENTIONS
 from ..history.closing import ClosingSummary
@@ -109,7 +110,7 @@ class LiveAgent(ServingAgent):
         with self.errors.guard("accounting"):
             snapshot = Snapshot(*labels, **supported_only(self._numbers(run), self.settings))
             with self.errors.guard("diagnosis"):
-                return replace(snapshot, findings=own_shares(snapshot))
+                return replace(snapshot, findings=own_shares(RankEvidence.of(snapshot)))
             return snapshot
         return Snapshot(*labels, unavailable="internal_error", errors=dict(self.errors.counts))
 

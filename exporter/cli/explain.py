@@ -10,12 +10,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ..core.evidence import DEVICE_TIME_KINDS, Evidence
+from ..core.evidence import DEVICE_TIME_KINDS
 from ..core.snapshot import Snapshot
 from ..devices.peaks import table_peak
 from ..diagnosis import blame
 from ..diagnosis.finding import UNKNOWN_RANK
 from ..diagnosis.findings import findings_of
+from ..diagnosis.rank_evidence import RankEvidence
 from .nodes import ask_all, metrics_urls, snapshots_at
 from .output import Json, console, print_json
 
@@ -24,7 +25,8 @@ QUIET_SECONDS = 30.0
 LEAST_UNEXPLAINED = 0.2
 
 
-def _live_ranks(targets: list[str]) -> tuple[list[Snapshot], list[str]]:
+def _live_ranks(targets: list[str]) -> tuple[list[Snapshot], int, list[str]]:
+    """Those that answer, how many more the other nodes may hold, and the problems with those nodes."""
     served, problems = ask_all(metrics_urls(targets), snapshots_at)
     heard = {(each.rank, each.evidence.get("token")): each for node in served.values() for each in node}
     ranks = sorted(heard.values(), key=lambda each: each.rank)
@@ -32,19 +34,19 @@ def _live_ranks(targets: list[str]) -> tuple[list[Snapshot], list[str]]:
         raise ValueError(f"{(problems or ['no rank answers'])[0]}. Is a job running with exporter.start()?")
     if len({each.run for each in ranks}) > 1 or max(Counter(each.rank for each in ranks).values()) > 1:
         raise ValueError("these addresses serve more than one job. Give those of one")
-    return ranks + _unanswering(ranks, len(problems) * max(map(len, served.values()))), problems
+    return ranks, len(problems) * max(map(len, served.values())), problems
 
 
-def _unanswering(heard: list[Snapshot], room: int) -> list[Snapshot]:
+def _unanswering(heard: list[RankEvidence], room: int) -> list[RankEvidence]:
     """In a hang that none of the others explains, the missing ranks, if the nodes that gave no answer can hold them."""
-    run, world_size = heard[0].run, heard[0].world_size
+    world_size = heard[0].world_size
     if world_size - len(heard) > room or (hang := blame.hang(heard)) is None or hang.ranks:
         return []
     missing = set(range(world_size)) - {rank.rank for rank in heard}
-    return [Snapshot(run, number, world_size, "training") for number in sorted(missing)]
+    return [RankEvidence(number, world_size, is_heard=False) for number in sorted(missing)]
 
 
-def _traced_ranks(paths: list[Path]) -> list[Snapshot]:
+def _traced_ranks(paths: list[Path]) -> list[RankEvidence]:
     from ..diagnosis.traces.analysis import analyse
 
     ranks = []
@@ -58,12 +60,12 @@ def _traced_ranks(paths: list[Path]) -> list[Snapshot]:
             except (OSError, ValueError) as error:
                 raise ValueError(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from None
             number = UNKNOWN_RANK if profile["rank"] is None else profile["rank"]
-            ranks.append(Snapshot("", number, 1, "training", evidence=Evidence(profile=profile)))
+            ranks.append(RankEvidence(number, profile=profile))
     return ranks
 
 
 def _recorded(path: Path) -> dict[str, Any]:
-    from ..history.causes import as_snapshot
+    from ..history.causes import evidence_of
     from ..history.launches import by_rank, launches_of
     from .summary import read, summary_of
 
@@ -72,7 +74,7 @@ def _recorded(path: Path) -> dict[str, Any]:
     folder = record.path if record.path.is_dir() else record.path.parent
     names = [each.profiled.trace for own in ranks for each in own[-1:] if each.profiled and each.profiled.trace]
     traces = [str(folder / name) for name in names if os.path.isfile(folder / name)]
-    kernels = _kernels(list(map(as_snapshot, ranks)))
+    kernels = _kernels(list(map(evidence_of, ranks)))
     return {"findings": summary["findings"], **kernels, "traces": traces, "notes": summary["notes"], "problems": []}
 
 
@@ -80,7 +82,7 @@ def _profiled(ranks: list[Snapshot]) -> tuple[list[Snapshot], list[str], list[st
     """The ranks with their fresh profiles, the paths of those, and why the others have none."""
     from ..diagnosis.profile_channel import ask_for_profiles
 
-    if any(finding.cause == "hang" for finding in findings_of(ranks)):
+    if blame.hang(list(map(RankEvidence.of, ranks))) is not None:
         return ranks, [], ["No profile was taken, since the job takes no steps."]
     wait_seconds = PROFILE_SECONDS + PROFILE_STEPS * max(rank.step_seconds or 0 for rank in ranks)
     if not (outcomes := ask_for_profiles(ranks, wait_seconds)):
@@ -96,13 +98,12 @@ def _profiled(ranks: list[Snapshot]) -> tuple[list[Snapshot], list[str], list[st
     return ranks, [outcomes[number]["trace"] for number in fresh], problems
 
 
-def _kernels(ranks: list[Snapshot]) -> dict[str, Any]:
+def _kernels(ranks: list[RankEvidence]) -> dict[str, Any]:
     """The split is the mean of the ranks that have a profile, and the kernels are those of the first."""
-    profiled = [rank for rank in ranks if "profile" in rank.evidence]
-    if not profiled:
+    profiles = [rank.profile for rank in ranks if rank.profile is not None]
+    if not profiles:
         return {"device_seconds": None, "kernels": [], "matmul_flops_per_second": None, "peak_flops_per_second": None}
-    profiles = [rank.evidence["profile"] for rank in profiled]
-    peak = (profiled[0].peak_flops_per_second or 0) / (profiled[0].devices or 1)
+    peak = next(rank.device_peak_flops_per_second for rank in ranks if rank.profile is not None)
     known = table_peak(profiles[0]["device"])
     return {
         "device_seconds": {
@@ -114,20 +115,27 @@ def _kernels(ranks: list[Snapshot]) -> dict[str, Any]:
     }
 
 
-def _blind_spots(ranks: list[Snapshot], is_live: bool) -> list[str]:
-    """What would otherwise pass for good news."""
-    notes = []
+def _lack_of_steps(ranks: list[Snapshot]) -> list[str]:
+    """Notes on what would otherwise pass for good news."""
     ends = [rank.last_step_timestamp for rank in ranks if rank.last_step_timestamp]
-    if is_live and not ends:
-        notes.append("No step has ended yet, so there is nothing to judge.")
-    elif is_live and (quiet := time.time() - max(ends)) > QUIET_SECONDS + (ranks[0].step_seconds or 0):
-        states = " or ".join(sorted({rank.state for rank in ranks}))
-        notes.append(f"The last step ended {quiet:.0f} s ago. The state is {states}.")
-    profiles = [rank.evidence["profile"] for rank in ranks if "profile" in rank.evidence]
+    if any(rank.unavailable == "unsupported_torch" for rank in ranks) and not ends:
+        return ["The agent does not support this job's torch, so there is nothing to judge."]
+    if not ends:
+        return ["No step has ended yet, so there is nothing to judge."]
+    quiet_seconds = time.time() - max(ends)
+    if quiet_seconds <= QUIET_SECONDS + (ranks[0].step_seconds or 0):
+        return []
+    states = " or ".join(sorted({rank.state for rank in ranks}))
+    return [f"The last step ended {quiet_seconds:.0f} s ago. The state is {states}."]
+
+
+def _answer(ranks: list[RankEvidence], traces: list[str], notes: list[str], problems: list[str]) -> dict[str, Any]:
+    profiles = [rank.profile for rank in ranks if rank.profile is not None]
     idle = [each["sign_seconds"].get("unexplained", 0) / sum(each["device_seconds"].values()) for each in profiles]
     if (share := max(idle, default=0)) > LEAST_UNEXPLAINED:
-        notes.append(f"The device idles for {share:.0%} of the profile, and the trace does not show why.")
-    return notes
+        notes = [*notes, f"The device idles for {share:.0%} of the profile, and the trace does not show why."]
+    findings = [finding.as_json() for finding in findings_of(ranks)]
+    return {"findings": findings, **_kernels(ranks), "traces": traces, "notes": notes, "problems": problems}
 
 
 def _explained(paths: list[Path], addresses: list[str], profile: bool) -> dict[str, Any]:
@@ -138,14 +146,14 @@ def _explained(paths: list[Path], addresses: list[str], profile: bool) -> dict[s
             if paths[1:]:
                 raise ValueError(f"{records[0]} is a record, which goes with no other source")
             return _recorded(paths[0])
-    ranks, problems = (_traced_ranks(paths), []) if paths else _live_ranks(addresses)
+        return _answer(_traced_ranks(paths), [], [], [])
+    snapshots, room, problems = _live_ranks(addresses)
     traces: list[str] = []
     if profile:
-        ranks, traces, declined = _profiled(ranks)
+        snapshots, traces, declined = _profiled(snapshots)
         problems += declined
-    findings = [finding.as_json() for finding in findings_of(ranks)]
-    notes = _blind_spots(ranks, is_live=not paths)
-    return {"findings": findings, **_kernels(ranks), "traces": traces, "notes": notes, "problems": problems}
+    ranks = list(map(RankEvidence.of, snapshots))
+    return _answer(ranks + _unanswering(ranks, room), traces, _lack_of_steps(snapshots), problems)
 
 
 def explain(

@@ -8,6 +8,7 @@ from ..core.evidence import DEVICE_TIME_KINDS, device_time_shares
 from ..core.phases import FLOP_PARTS, WAIT_PARTS
 from ..core.snapshot import Snapshot
 from ..diagnosis.findings import findings_of
+from ..diagnosis.rank_evidence import RankEvidence
 from .nodes import ask_all, snapshots_at
 from .scrape import Rank, ScrapeWindow, scrape
 
@@ -18,7 +19,7 @@ _NAMED = {"other_compute": ("optimizer",), "exposed_communication": WAIT_PARTS, 
 
 def split_of_rest(breakdown: dict[str, float], ranks: list[Snapshot]) -> dict[str, float]:
     """The rest is shared out by the time of each kind in the last profile that no other part accounts for."""
-    profiles = list(filter(None, (device_time_shares(rank.evidence) for rank in ranks)))
+    profiles = list(filter(None, (device_time_shares(rank.evidence.get("profile")) for rank in ranks)))
     if not profiles or breakdown.get("rest", 0) <= 0:
         return {}
     shares = {kind: fmean(profile.get(kind, 0) for profile in profiles) for kind in DEVICE_TIME_KINDS}
@@ -44,6 +45,10 @@ def look(urls: list[str], history: ScrapeWindow) -> tuple[list[dict[str, Any]], 
     runs = history.summarise(ranks)
     for run in runs:
         own = snapshots[run["run"]]
-        run["findings"] = [finding.as_json() for finding in findings_of(own)[:TOP_FINDINGS]] if own else []
+        run["findings"] = (
+            [finding.as_json() for finding in findings_of(list(map(RankEvidence.of, own)))[:TOP_FINDINGS]]
+            if own
+            else []
+        )
         run["rest"] = split_of_rest(run["breakdown"], own)
     return runs, problems

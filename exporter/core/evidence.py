@@ -61,8 +61,8 @@ class Evidence(TypedDict, total=False):
     trace: str  # the name of its file, in the cache's folder of traces
 
 
-def device_time_shares(evidence: Evidence) -> dict[str, float]:
-    seconds = evidence["profile"]["device_seconds"] if "profile" in evidence else {}
+def device_time_shares(profile: Profile | None) -> dict[str, float]:
+    seconds = {} if profile is None else profile["device_seconds"]
     return {kind: each / sum(seconds.values()) for kind, each in seconds.items()}
 
 

@@ -138,7 +138,7 @@ METRICS = (
            "Only during a hang: the collectives that the rank has entered. The one that is waited for has fewest.",
            lambda s: _by_label(s.evidence["stall"]["collectives"]) if "stall" in s.evidence else (), ("group",)),
     Metric("training.device_time", "gauge", "1", "Share of the device's time in the last profile.",
-           lambda s: _by_label(device_time_shares(s.evidence)), ("kind",)),
+           lambda s: _by_label(device_time_shares(s.evidence.get("profile"))), ("kind",)),
     _field("training.gc_pause", "counter", "s", "gc_seconds", "Time in Python's garbage collector."),
     _field("training.recompilations", "counter", "{compilation}", "recompilations",
            "Times that torch.compile compiled a function again."),

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.snapshot import Snapshot
+from .rank_evidence import RankEvidence
 from .rules import ADVICE
 
 UNKNOWN_RANK = -1  # of a trace that does not give it
@@ -35,9 +35,9 @@ class Finding:
         }
 
 
-def numbers_of(ranks: Iterable[Snapshot]) -> list[int] | None:
+def numbers_of(ranks: Iterable[RankEvidence]) -> list[int] | None:
     return sorted({rank.rank for rank in ranks} - {UNKNOWN_RANK}) or None
 
 
-def is_whole_job(ranks: list[Snapshot]) -> bool:
+def is_whole_job(ranks: list[RankEvidence]) -> bool:
     return len(ranks) >= max(rank.world_size for rank in ranks)

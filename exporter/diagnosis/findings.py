@@ -1,10 +1,10 @@
-"""From the snapshots of a run's ranks to its findings, largest first."""
+"""From the evidence of a run's ranks to its findings, largest first."""
 
 from dataclasses import replace
 
-from ..core.snapshot import Snapshot
 from . import blame
 from .finding import Finding, numbers_of
+from .rank_evidence import RankEvidence
 from .rules import RULES, Rule
 
 LEAST_LOST = 0.05
@@ -12,7 +12,7 @@ MAX_EXPORTED = 3
 IDLE_CAUSES = ("host_bound", "sync")  # as which a profile shows a slowdown of the host
 
 
-def _by_rules(ranks: list[Snapshot]) -> list[Finding]:
+def _by_rules(ranks: list[RankEvidence]) -> list[Finding]:
     """Ranks step together, so the run loses what its worst rank does."""
     measured: dict[str, dict[int, tuple[float, Rule]]] = {}
     for index, rank in enumerate(ranks):
@@ -52,7 +52,7 @@ def _with_slowdown(slowdown: Finding, findings: list[Finding]) -> list[Finding]:
     return [slowdown, *others]
 
 
-def findings_of(ranks: list[Snapshot]) -> list[Finding]:
+def findings_of(ranks: list[RankEvidence]) -> list[Finding]:
     """`ranks` are some or all of one run's. In a hang nothing else matters."""
     if hang := blame.hang(ranks):
         return [hang]
@@ -69,7 +69,7 @@ def findings_of(ranks: list[Snapshot]) -> list[Finding]:
     return sorted(findings, key=lambda finding: -finding.lost_ratio)
 
 
-def own_shares(rank: Snapshot) -> dict[str, float]:
+def own_shares(rank: RankEvidence) -> dict[str, float]:
     """The largest findings that one rank can be sure of by itself, by cause."""
     own = [each for each in findings_of([rank]) if each.ranks and each.cause != "exposed_communication"]
     return {finding.cause: finding.lost_ratio for finding in own[:MAX_EXPORTED]}

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..core.evidence import COMPILING
-from ..core.snapshot import Snapshot, memory_capacity
 from ..devices.peaks import table_peak
+from .rank_evidence import RankEvidence
 
 SPARE_MEMORY_SHARE = 0.5  # of the device's, that tensors never use
-NORMAL_THROTTLING = "power_cap"
 
 ADVICE = {
     "hang": "Look at that line, and at the stack in the rank's log. The other ranks only wait for it.",
@@ -31,7 +30,7 @@ ADVICE = {
     "unfused_kernels": "Compile the model with torch.compile, which fuses them.",
 }
 
-Measure = Callable[[Snapshot], float | None]  # a share of the rank's time. None where there is no evidence
+Measure = Callable[[RankEvidence], float | None]  # a share of the rank's time. None where there is no evidence
 
 
 @dataclass(frozen=True)
@@ -46,16 +45,17 @@ class Rule:
 
 
 def _time(*names: str) -> Measure:
-    def share(rank: Snapshot) -> float | None:
-        shares = rank.evidence.get("time_shares")
+    def share(rank: RankEvidence) -> float | None:
+        shares = rank.time_shares
         return sum(shares.get(name, 0) for name in names) if shares else None
 
     return share
 
 
 def _sign(name: str) -> Measure:
-    def share(rank: Snapshot) -> float | None:
-        if (profile := rank.evidence.get("profile")) is None or name not in profile["sign_seconds"]:
+    def share(rank: RankEvidence) -> float | None:
+        profile = rank.profile
+        if profile is None or name not in profile["sign_seconds"]:
             return None
         return profile["sign_seconds"][name] / sum(profile["device_seconds"].values())
 
@@ -65,61 +65,50 @@ def _sign(name: str) -> Measure:
 _model_time = _time("forward", "backward")
 
 
-def _of_model_time(rank: Snapshot, share: float | None) -> float | None:
+def _of_model_time(rank: RankEvidence, share: float | None) -> float | None:
     return None if share is None or (time := _model_time(rank)) is None else share * time
 
 
-def _recomputation(rank: Snapshot) -> float | None:
-    is_roomy = 0 < (rank.allocator_peak_bytes or 0) < (1 - SPARE_MEMORY_SHARE) * memory_capacity(rank)
+def _recomputation(rank: RankEvidence) -> float | None:
+    is_roomy = rank.memory_share is not None and rank.memory_share < 1 - SPARE_MEMORY_SHARE
     return _of_model_time(rank, rank.recomputation_share) if is_roomy else None
 
 
-def _throttling(rank: Snapshot) -> float | None:
-    losses = [
-        1 - gpu["clock_hertz"] / gpu["max_clock_hertz"]
-        for uuid, gpu in rank.gpus.items()
-        if "clock_hertz" in gpu
-        and gpu.get("max_clock_hertz")
-        and any(on for reason, on in rank.gpu_throttling.get(uuid, {}).items() if reason != NORMAL_THROTTLING)
-    ]
-    return max(losses) * (rank.goodput or 0) if losses else None
-
-
-def _fp32(rank: Snapshot) -> float | None:
+def _fp32(rank: RankEvidence) -> float | None:
     """The time that the model's products need at the peak of their precision, beyond that at the 16-bit peak."""
-    device = rank.info.get("device", "")
-    if rank.info.get("dtype") != "fp32" or not (rank.hfu and rank.peak_flops_per_second):
+    device = rank.device
+    if rank.dtype != "fp32" or not (rank.hfu and rank.device_peak_flops_per_second):
         return None
     fast = table_peak(device)
-    slow = (rank.evidence.get("allows_tf32") and table_peak(device, "tf32")) or table_peak(device, "fp32")
+    slow = (rank.allows_tf32 and table_peak(device, "tf32")) or table_peak(device, "fp32")
     if not (fast and slow):
         return None
-    rate = rank.hfu * rank.peak_flops_per_second / (rank.devices or 1)
+    rate = rank.hfu * rank.device_peak_flops_per_second
     return min(rate / slow.flops_per_second - rate / fast.flops_per_second, _model_time(rank) or 0)
 
 
-def _fp32_products(rank: Snapshot) -> float | None:
+def _fp32_products(rank: RankEvidence) -> float | None:
     """None on a card that has no faster precision."""
-    device = rank.evidence["profile"]["device"] if "profile" in rank.evidence else ""
+    device = rank.profile["device"] if rank.profile else ""
     fast, slow = table_peak(device), table_peak(device, "fp32")
     if (share := _sign("fp32")(rank)) is None or (fast and slow and fast.flops_per_second <= slow.flops_per_second):
         return None
     return share + (_sign("tf32")(rank) or 0)
 
 
-def _half_of_fp32_products(rank: Snapshot) -> float | None:
+def _half_of_fp32_products(rank: RankEvidence) -> float | None:
     """Tensor cores are twice as fast in 16 bits as in tf32, and faster still than fp32."""
     return (share := _fp32_products(rank)) and share / 2
 
 
-def _unfused_optimizer(rank: Snapshot) -> float | None:
-    if not rank.evidence.get("time_shares"):
+def _unfused_optimizer(rank: RankEvidence) -> float | None:
+    if not rank.time_shares:
         return None
-    return _time("optimizer")(rank) if rank.evidence.get("fusable_optimizer") else 0
+    return _time("optimizer")(rank) if rank.fusable_optimizer else 0
 
 
-def _recompilation(rank: Snapshot) -> float | None:
-    return _time(COMPILING)(rank) if rank.recompilations else None
+def _recompilation(rank: RankEvidence) -> float | None:
+    return _time(COMPILING)(rank) if rank.has_recompiled else None
 
 
 # Of the rows of one cause, the first that has a measure counts.
@@ -128,8 +117,8 @@ RULES = (
     Rule("starved_loader", _time("data"), "Training waits for its data loader {} of the time."),
     Rule("starved_loader", _sign("loader"), "The device idles for {} of the profile while a batch is fetched."),
     Rule("recompilation", _recompilation, "torch.compile is still compiling, {} of the time.", is_momentary=True),
-    Rule("throttling", _throttling, "Heat or power has lowered the GPU's clock, which costs up to {} of the time.",
-         is_momentary=True),
+    Rule("throttling", lambda rank: rank.throttled_share,
+         "Heat or power has lowered the GPU's clock, which costs up to {} of the time.", is_momentary=True),
     Rule("pipeline_bubble", lambda rank: rank.wait_shares.get("bubble"),
          "The stage waits for its neighbours {} of the time."),
     Rule("padding", lambda rank: _of_model_time(rank, rank.padding_share),

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from ..core.evidence import AWAITING_RANKS, Evidence
+from ..core.evidence import AWAITING_RANKS
 from ..core.phases import WAIT_PARTS
 from ..core.run_record import TIME_PARTS
-from ..core.snapshot import Snapshot
 from ..core.words import duration
 from ..diagnosis import blame
 from ..diagnosis.finding import Finding
 from ..diagnosis.findings import LEAST_LOST, explains, findings_of
+from ..diagnosis.rank_evidence import RankEvidence, quotient
 from ..diagnosis.rules import RULES
 from .course import Stretch, slow_until
 from .launches import Launch
@@ -36,33 +36,31 @@ class Incident:
         return self.finding.lost_ratio * (self.ended - self.began)
 
 
-def as_snapshot(histories: list[RankHistory]) -> Snapshot:
-    """One rank over all its launches, as the rules of diagnosis take it. Shares are of all its time."""
-    last, steady = histories[-1], added(*(each.steady for each in histories))
-    seconds, seen, setup = sum(each.last.seconds for each in histories) or 1, last.findings, last.setup
+def evidence_of(histories: list[RankHistory]) -> RankEvidence:
+    """One rank over all its launches. Shares are of all its time."""
+    last = histories[-1]
+    steady = added(*(each.steady for each in histories))
+    seconds = sum(each.last.seconds for each in histories) or 1
     shares = {part: steady[part] / seconds for part in TIME_PARTS}
-    evidence = Evidence(token="", fusable_optimizer=seen.fusable_optimizer, allows_tf32=seen.allows_tf32)
-    if steady["seconds"]:
-        waits = {AWAITING_RANKS: steady["waited"] / seconds} if "waited" in steady else {}
-        evidence["time_shares"] = shares | {"forward": shares["compute"]} | waits
-    if profiled := next((each.profiled for each in reversed(histories) if each.profiled), None):
-        evidence["profile"] = profiled.profile
+    time_shares = shares | {"forward": shares["compute"]} if steady["seconds"] else {}
+    if time_shares and "waited" in steady:
+        time_shares[AWAITING_RANKS] = steady["waited"] / seconds
     executed, promised = executed_flops(steady), steady.get("promised_flops")
-    return Snapshot(
-        setup.run,
+    return RankEvidence(
         last.rank,
         last.world_size,
-        "training",
-        hfu=executed / promised * steady["seconds"] / seconds if promised else None,
-        peak_flops_per_second=setup.peak_flops_per_second,
+        profile=next((each.profiled.profile for each in reversed(histories) if each.profiled), None),
+        time_shares=time_shares,
+        wait_shares={part: shares[part] for part in WAIT_PARTS} if shares["bubble"] else {},
         padding_share=steady.get("padding_flops", 0) / executed if executed else None,
         recomputation_share=steady.get("recomputed_flops", 0) / executed if executed else None,
-        devices=setup.devices,
-        info=setup.info,
-        gpus={"": {"memory_capacity_bytes": seen.memory_bytes}} if seen.memory_bytes else {},
-        allocator_peak_bytes=int(seen.peak_memory_bytes or 0),
-        wait_shares={part: shares[part] for part in WAIT_PARTS} if shares["bubble"] else {},
-        evidence=evidence,
+        memory_share=quotient(last.findings.peak_memory_bytes, last.findings.memory_bytes),
+        fusable_optimizer=last.findings.fusable_optimizer,
+        allows_tf32=last.findings.allows_tf32,
+        device=last.setup.info.get("device", ""),
+        dtype=last.setup.info.get("dtype", ""),
+        device_peak_flops_per_second=quotient(last.setup.peak_flops_per_second, last.setup.devices or 1),
+        hfu=executed / promised * steady["seconds"] / seconds if promised else None,
     )
 
 
@@ -86,14 +84,13 @@ def _together(
         yield began, ended, group
 
 
-def _seen_by(rank: RankHistory, evidence: Evidence) -> Snapshot:
-    return Snapshot(rank.setup.run, rank.rank, rank.world_size, "training", evidence=evidence)
-
-
 def _slowdowns(launch: Launch, is_last: bool, stretches: list[Stretch]) -> Iterator[Incident]:
     for began, ended, group in _together(launch, lambda rank: rank.slowdowns):
-        seen = {number: Evidence(slowdown=each.row.slowdown) for number, each in group.items() if each.row.slowdown}
-        if finding := blame.slowdown([_seen_by(rank, seen.get(n, Evidence())) for n, rank in launch.ranks.items()]):
+        seen = [
+            RankEvidence(number, rank.world_size, slowdown=group[number].row.slowdown if number in group else None)
+            for number, rank in launch.ranks.items()
+        ]
+        if finding := blame.slowdown(seen):
             until = slow_until(stretches, began, min(ended, launch.last_step_at), finding.lost_ratio)
             is_open = any(each.ended is None for each in group.values()) and until >= launch.first.last.timestamp
             yield Incident(began, max(began, until), finding, is_last and is_open)
@@ -104,12 +101,14 @@ def _hangs(launch: Launch, is_last: bool) -> Iterator[Incident]:
         is_open = any(each.ended is None for each in group.values())
         if ended > launch.last_step_at and began >= launch.last_step_at - 1 and launch.state(is_last) == "finished":
             continue  # the script did something else once it had trained
-        # A rank that no longer wrote has no evidence, and one that went on has some.
-        seen = {n: Evidence(token="") for n, rank in launch.ranks.items() if rank.heard_at > (began + ended) / 2}
-        for number, each in group.items():
-            if each.row.stall is not None:
-                seen[number] = Evidence(stall={**each.row.stall, "seconds": ended - began})
-        if finding := blame.hang([_seen_by(rank, seen.get(n, Evidence())) for n, rank in launch.ranks.items()]):
+        seen = []
+        for number, rank in launch.ranks.items():
+            stall = group[number].row.stall if number in group else None
+            if stall is not None:
+                stall = {**stall, "seconds": ended - began}
+            is_heard = stall is not None or rank.heard_at > (began + ended) / 2  # or else it no longer wrote
+            seen.append(RankEvidence(number, rank.world_size, is_heard=is_heard, stall=stall))
+        if finding := blame.hang(seen):
             yield Incident(began, ended, finding, is_last and is_open, ended_launch=is_open)
 
 
@@ -144,7 +143,7 @@ def _over_the_run(incidents: list[Incident], seconds: float) -> Iterator[Finding
             lasted = duration(sum(each.ended - each.began for each in same))
             when = f"It lasted {lasted}." if len(same) == 1 else f"It came {len(same)} times, for {lasted} in all."
             is_said = worst.finding.cause == "hang" and len(same) == 1
-            evidence = worst.finding.evidence + f" {when}" * (not is_said)
+            evidence = worst.finding.evidence if is_said else f"{worst.finding.evidence} {when}"
             yield replace(worst.finding, lost_ratio=min(1.0, lost / seconds), evidence=evidence)
 
 
@@ -155,7 +154,7 @@ def causes_of(
     stuck = [each.finding for each in incidents if each.ended_launch and each.is_final]
     fatal = [each for each in incidents if each.ended_launch and not each.is_final]
     findings = list(_over_the_run([each for each in incidents if not each.ended_launch], training_seconds))
-    for whole in (*findings_of(list(map(as_snapshot, ranks.values()))), *_seen_on_the_way(ranks)):
+    for whole in (*findings_of(list(map(evidence_of, ranks.values()))), *_seen_on_the_way(ranks)):
         same = next((index for index, each in enumerate(findings) if each.cause == whole.cause), None)
         if same is not None and findings[same].lost_ratio > whole.lost_ratio / 2:
             findings[same] = replace(findings[same], lost_ratio=max(findings[same].lost_ratio, whole.lost_ratio))

@@ -28,7 +28,7 @@ class RunningFunction:
         return (*map(values.get, names), *values.get(rest or "", ()))
 
 
-def _forwards_of(kind: type) -> Iterator[CodeType]:
+def _forwards_of(kind: type[Any]) -> Iterator[CodeType]:
     for subclass in kind.__subclasses__():
         if isinstance(code := getattr(getattr(subclass, "forward", None), "__code__", None), CodeType):
             yield code

@@ -214,7 +214,7 @@ def _missing_name(feature: Feature) -> str | None:
 
 def _failed_probe(feature: Feature) -> str | None:
     """It runs on a new thread, which has none of the program's modes, and whose graph and profiler are its own."""
-    problems = []
+    problems: list[str] = []
 
     def run() -> None:
         try:

@@ -32,7 +32,10 @@ graph_task_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backw
 # Not None or False while dynamo would compile the next frame. Only a frame that it skips can ask.
 compile_callback: Callable[[], object] = _frames.get_eval_frame_callback
 without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
-_is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing if hasattr(torch.jit, "trace") else bool  # gone in 2.16
+_jit: Any = torch.jit
+_is_jit_tracing: Callable[[], bool] = (
+    _jit.is_tracing if hasattr(_jit, "trace") else bool
+)  # torch 2.16 has no such trace
 _is_fx_tracing: Callable[[], bool] = getattr(_fx, "_get_is_fx_tracing", None) or (lambda: _fx._is_fx_tracing_flag)
 
 

@@ -61,7 +61,7 @@ def _trace() -> bool:
         seen.append(in_plain_checkpoint())
         return given.neg()
 
-    Kernel.apply(_weight())
+    Kernel.apply(_weight())  # type: ignore[no-untyped-call]
     checkpoint(block, _weight(), use_reentrant=False, preserve_rng_state=False)
     return seen == [True, True] and not in_plain_checkpoint() and FunctionFinder().enclosing() is None
 
@@ -71,7 +71,7 @@ def _profiler() -> bool:
     log = OperatorLog()
     try:
         was_free = log.start()
-        was_on = torch.autograd._profiler_enabled()
+        was_on = torch._C._autograd._profiler_enabled()
     finally:
         log.lease.release()
     return not was_free or (was_on and profiler_lease.is_free())

@@ -6,6 +6,7 @@ from exporter.core.evidence import AWAITING_DEVICE, AWAITING_RANKS, RUNNING
 from exporter.core.phases import PHASES
 from exporter.core.snapshot import Snapshot
 from exporter.diagnosis.findings import findings_of, own_shares
+from exporter.diagnosis.rank_evidence import RankEvidence
 
 H100 = {"info": {"device": "NVIDIA H100 80GB HBM3", "dtype": "fp32"}, "peak_flops_per_second": 989.4e12}
 CARD = {"gpus": {"a": {"memory_capacity_bytes": 80, "clock_hertz": 1, "max_clock_hertz": 2}}}
@@ -14,7 +15,7 @@ CARD = {"gpus": {"a": {"memory_capacity_bytes": 80, "clock_hertz": 1, "max_clock
 def rank(number=0, world_size=1, state="training", shares=(), evidence=(), **fields):
     time_shares = dict.fromkeys(PHASES, 0) | {"forward": 0.3, "backward": 0.5} | dict(shares)
     evidence = {"token": "t", "time_shares": time_shares, **dict(evidence)}
-    return Snapshot("run", number, world_size, state, evidence=evidence, **fields)
+    return RankEvidence.of(Snapshot("run", number, world_size, state, evidence=evidence, **fields))
 
 
 def found(*ranks):

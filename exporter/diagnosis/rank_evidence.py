@@ -1,0 +1,78 @@
+"""What the rules of diagnosis are told of one rank, whether that comes from a running job, a record or a trace."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..core.evidence import Profile, Slowdown, Stall
+from ..core.snapshot import Snapshot, memory_capacity
+
+NORMAL_THROTTLING = "power_cap"
+
+
+@dataclass(frozen=True)
+class RankEvidence:
+    """All that is known of why one rank is slow. None, or an empty mapping, is unknown."""
+
+    rank: int
+    world_size: int = 1
+    state: str = "training"
+    is_heard: bool = True  # not so for a rank that has ended, is stopped, or holds its GIL
+    slowdown: Slowdown | None = None
+    stall: Stall | None = None
+    profile: Profile | None = None
+
+    time_shares: Mapping[str, float] = field(default_factory=dict)  # as in `Evidence`
+    wait_shares: Mapping[str, float] = field(default_factory=dict)  # as in `Snapshot`
+    padding_share: float | None = None  # of the FLOPs that ran, as is the next
+    recomputation_share: float | None = None
+    memory_share: float | None = None  # the most of the device's memory that tensors have filled
+    throttled_share: float | None = None  # the time that a lowered clock costs at most
+    has_recompiled: bool = False
+    fusable_optimizer: bool = False
+    allows_tf32: bool = False
+
+    device: str = ""
+    dtype: str = ""
+    device_peak_flops_per_second: float | None = None  # of one device
+    hfu: float | None = None
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> "RankEvidence":
+        evidence = snapshot.evidence
+        return cls(
+            snapshot.rank,
+            snapshot.world_size,
+            snapshot.state,
+            is_heard=bool(evidence),
+            slowdown=evidence.get("slowdown"),
+            stall=evidence.get("stall"),
+            profile=evidence.get("profile"),
+            time_shares=evidence.get("time_shares", {}),
+            wait_shares=snapshot.wait_shares,
+            padding_share=snapshot.padding_share,
+            recomputation_share=snapshot.recomputation_share,
+            memory_share=quotient(snapshot.allocator_peak_bytes, memory_capacity(snapshot)),
+            throttled_share=_throttled_share(snapshot),
+            has_recompiled=bool(snapshot.recompilations),
+            fusable_optimizer=evidence.get("fusable_optimizer", False),
+            allows_tf32=evidence.get("allows_tf32", False),
+            device=snapshot.info.get("device", ""),
+            dtype=snapshot.info.get("dtype", ""),
+            device_peak_flops_per_second=quotient(snapshot.peak_flops_per_second, snapshot.devices or 1),
+            hfu=snapshot.hfu,
+        )
+
+
+def quotient(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part and whole else None
+
+
+def _throttled_share(snapshot: Snapshot) -> float | None:
+    losses = [
+        1 - gpu["clock_hertz"] / gpu["max_clock_hertz"]
+        for uuid, gpu in snapshot.gpus.items()
+        if "clock_hertz" in gpu
+        and gpu.get("max_clock_hertz")
+        and any(on for reason, on in snapshot.gpu_throttling.get(uuid, {}).items() if reason != NORMAL_THROTTLING)
+    ]
+    return max(losses) * (snapshot.goodput or 0) if losses else None
