@@ -13,7 +13,7 @@ from .. import api
 from ..core.words import percent, scaled
 from .output import Json, console, print_json
 from .overview import look
-from .scrape import ScrapeWindow
+from .run_window import RunWindow
 
 REFRESH_SECONDS = 1.0
 PIPED_REFRESH_SECONDS = 5.0
@@ -58,7 +58,9 @@ def demo(
     from .view import render
 
     agent = api.start(port=port, address="127.0.0.1", summary=False, disabled=False)
-    url, history, screen = f"http://127.0.0.1:{agent.port}/metrics", ScrapeWindow(), console(stderr=as_json)
+    url = f"http://127.0.0.1:{agent.port}/metrics"
+    history: dict[str, RunWindow] = {}
+    screen = console(stderr=as_json)
     refreshed_at = time.monotonic()
     with Live(console=screen, auto_refresh=False, redirect_stdout=False) as live:
         with suppress(KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""One look at running jobs: their metrics, with what their evidence adds."""
+"""One look at running jobs: their figures, and what their evidence adds."""
 
 from collections import defaultdict
 from statistics import fmean
@@ -10,7 +10,7 @@ from ..core.snapshot import Snapshot
 from ..diagnosis.findings import findings_of
 from ..diagnosis.rank_evidence import RankEvidence
 from .nodes import ask_all, snapshots_at
-from .scrape import Rank, ScrapeWindow, scrape
+from .run_window import RunWindow
 
 TOP_FINDINGS = 3
 # The parts of "where the peak went" that already account for some of each kind's time.
@@ -31,24 +31,20 @@ def split_of_rest(breakdown: dict[str, float], ranks: list[Snapshot]) -> dict[st
     return {kind: breakdown["rest"] * share / sum(left.values()) for kind, share in left.items() if share}
 
 
-def look(urls: list[str], history: ScrapeWindow) -> tuple[list[dict[str, Any]], list[str]]:
-    """A summary of each run, and the problems with nodes that could not be read."""
-    scrapes, problems = ask_all(urls, scrape)
-    served, _ = ask_all(list(scrapes), snapshots_at)  # which a proxy, or an earlier version, may not serve
-    ranks: dict[tuple[str, int], Rank] = {}
-    snapshots = defaultdict(list)
-    for url, found in scrapes.items():
-        suffix = "" if ranks.keys().isdisjoint(found) else f" ({url})"  # for two jobs of one name
-        ranks.update({(run + suffix, rank): each for (run, rank), each in found.items()})
-        for snapshot in served.get(url, ()):
-            snapshots[snapshot.run + suffix].append(snapshot)
-    runs = history.summarise(ranks)
-    for run in runs:
-        own = snapshots[run["run"]]
-        run["findings"] = (
-            [finding.as_json() for finding in findings_of(list(map(RankEvidence.of, own)))[:TOP_FINDINGS]]
-            if own
-            else []
-        )
-        run["rest"] = split_of_rest(run["breakdown"], own)
-    return runs, problems
+def look(urls: list[str], windows: dict[str, RunWindow]) -> tuple[list[dict[str, Any]], list[str]]:
+    """A summary of each run, and the problems with nodes that could not be read. `windows` keeps the earlier looks."""
+    served, problems = ask_all(urls, snapshots_at)
+    runs: dict[str, dict[int, Snapshot]] = defaultdict(dict)
+    for url, snapshots in served.items():
+        is_namesake = any(each.rank in runs.get(each.run, ()) for each in snapshots)  # another job of the same name
+        for each in snapshots:
+            runs[f"{each.run} ({url})" if is_namesake else each.run][each.rank] = each
+    summaries = []
+    for name, by_rank in sorted(runs.items()):
+        ranks = [by_rank[number] for number in sorted(by_rank)]
+        summary = {"run": name, **windows.setdefault(name, RunWindow()).summarise(ranks)}
+        findings = findings_of(list(map(RankEvidence.of, ranks)))
+        summary["findings"] = [finding.as_json() for finding in findings[:TOP_FINDINGS]]
+        summary["rest"] = split_of_rest(summary["breakdown"], ranks)
+        summaries.append(summary)
+    return summaries, problems

@@ -8,7 +8,7 @@ import typer
 from .nodes import metrics_urls
 from .output import Json, console, print_json
 from .overview import look
-from .scrape import ScrapeWindow
+from .run_window import RunWindow
 
 
 def top(
@@ -26,10 +26,11 @@ def top(
     from .view import render
 
     targets = metrics_urls(urls)
-    history, screen = ScrapeWindow(), console()
+    history: dict[str, RunWindow] = {}
+    screen = console()
     runs, problems = look(targets, history)
     if not runs:
-        raise ValueError(f"{problems[0]}. Is a job running with exporter.start()?")
+        raise ValueError(f"{(problems or ['no rank answers'])[0]}. Is a job running with exporter.start()?")
     if as_json:
         print_json({"runs": runs, "problems": problems})
     elif once or not screen.is_terminal:

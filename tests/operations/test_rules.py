@@ -7,6 +7,8 @@ import yaml
 
 from contrib.generate import generated
 from exporter.core.labels import ALERTS
+from exporter.core.phases import LOSS_OF_PEAK_PHASES
+from exporter.history.shares import breakdown
 from tests.support.expectations import equals, firing
 from tests.support.histories import Rank, pair
 from tests.support.processes import program
@@ -44,6 +46,17 @@ def test_job_mfu_is_a_ratio_of_sums_and_the_breakdown_sums_to_one(check):
             {f'{{part="{p}"}}': v for p, v in parts.items()},
         ),
     )
+
+
+def test_the_dashboards_split_the_peak_as_top_and_the_summary_do(check):
+    rank = Rank().train(20, mfu=0.31, padding=0.07, data=0.12, wait=0.09)
+    totals, seconds = rank.totals, rank.totals["training_step_duration_seconds_sum"]
+    tally = {name: totals[f"training_{name}_total"] for name in ("model_flops", "promised_flops", "padding_flops")}
+    tally |= {phase: totals[f'training_phase_seconds_total{{phase="{phase}"}}'] for phase in LOSS_OF_PEAK_PHASES}
+    tally |= {"seconds": seconds, "communication": totals["training_sync_wait_seconds_total"]}
+    parts = {f'{{part="{part}"}}': round(100 * share) for part, share in breakdown(tally, tally).items() if share}
+    assert len(parts) == 6
+    check([rank], equals(15, "sum by (part) (round(100 * run:training_peak:ratio)) > 0", parts))
 
 
 def test_waits_have_their_own_parts_of_the_peak(check):
