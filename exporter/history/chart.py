@@ -1,17 +1,32 @@
-"""MFU over time, as a picture that needs no script."""
+"""MFU over time, as the lines and labels of a picture. `page.html` writes them as an SVG."""
 
 import math
+from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Any
-
-import pygal
-from pygal.style import Style
 
 from .summary import Summary
 
 COLOURS = {"line": "#1f6feb", "drop": "#d1242f", "restart": "#8c959f"}
 _UNITS = ((3 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (180, 60, "minutes"), (0, 1, "seconds"))
-Line = list[tuple[float, float]]
+# Around the plot, in pixels. The left one grows with the labels.
+_TOP, _RIGHT, _BOTTOM, _LETTER_WIDTH, _LABEL_GAP = 12, 20, 46, 8, 8
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A picture in pixels from its top left corner. None of its text is the user's."""
+
+    width: int
+    height: int
+    left: float  # the four edges of the plot
+    right: float
+    top: float
+    bottom: float
+    times: list[tuple[float, str]]  # the x and the label of each tick
+    levels: list[tuple[float, str]]  # the same for y
+    time_title: str
+    bands: list[tuple[str, float, float]]  # the kind, left edge and width of each restart and drop
+    lines: list[list[tuple[float, float]]]  # one for each launch
 
 
 def _ticks(top: float, most: int) -> list[float]:
@@ -21,65 +36,44 @@ def _ticks(top: float, most: int) -> list[float]:
     return [index * step for index in range(math.ceil(top / step - 1e-9) + 1)]
 
 
-def _without_scripts(root: Any) -> Any:
-    for parent in list(root.iter()):
-        for child in [child for child in parent if str(child.tag).endswith(("script", "title", "desc"))]:
-            parent.remove(child)
-    return root
+def _spans(summary: Summary) -> list[tuple[str, float, float]]:
+    """The kind, beginning and end of each restart and drop."""
+    gaps = [(before["last_step"], after["began"]) for before, after in pairwise(summary["launches"])]
+    restarts = [("restart", began, ended) for began, ended in gaps if began < ended and summary["restarts"]]
+    return restarts + [("drop", drop["began"], drop["ended"]) for drop in summary["drops"]]
 
 
-def chart_of(summary: Summary, width: int, height: int) -> str:
-    """An SVG with none of the user's text in it."""
-    measure, start = "steps_per_second" if summary["mfu"] is None else "mfu", summary["launches"][0]["began"]
+def chart_of(summary: Summary, width: int, height: int) -> Chart:
+    measure = "steps_per_second" if summary["mfu"] is None else "mfu"
+    start = summary["launches"][0]["began"]
     points = [point for point in summary["history"] if point[measure] is not None]
     span = max([1e-3, *(each["ended"] - start for each in (*points, *summary["drops"]))])
     _, unit, unit_name = next(each for each in _UNITS if span >= each[0])
     levels = _ticks(1.05 * max((point[measure] for point in points), default=0) or 1, 5)
+    labels = [f"{100 * level:.6g}%" if measure == "mfu" else f"{level:.6g}" for level in levels]
+    left = _LABEL_GAP + _LETTER_WIDTH * (1 + max(map(len, labels)))
+    right, bottom = width - _RIGHT, height - _BOTTOM
 
-    def level(began: float, ended: float, value: float) -> Line:
-        return [(max(0.0, began - start) / unit, value), (max(0.0, ended - start) / unit, value)]
+    def x_of(moment: float) -> float:
+        return round(left + (right - left) * min(1.0, max(0.0, moment - start) / span), 1)
 
-    gaps = [(before["last_step"], after["began"]) for before, after in pairwise(summary["launches"])]
-    drops = [(drop["began"], drop["ended"]) for drop in summary["drops"]]
-    series = [("restart", level(*gap, levels[-1])) for gap in gaps if gap[0] < gap[1] and summary["restarts"]]
-    series += [("drop", level(*drop, levels[-1])) for drop in drops]
-    for _, own in groupby(points, lambda point: point["launch"]):
-        series.append(("line", [xy for each in own for xy in level(each["began"], each["ended"], each[measure])]))
-    style = Style(
-        background="transparent",
-        plot_background="transparent",
-        foreground="#57606a",
-        foreground_strong="#57606a",
-        foreground_subtle="#afb8c1",
-        guide_stroke_color="#d0d7de",
-        major_guide_stroke_color="#d0d7de",
-        font_family="system-ui, sans-serif",
-        label_font_size=13,
-        major_label_font_size=13,
-        title_font_size=13,
-        opacity=0.2,
-        opacity_hover=0.2,
-        stroke_opacity=1,
-        colors=[COLOURS[kind] for kind, _ in series] or None,
+    def y_of(value: float) -> float:
+        return round(bottom - (bottom - _TOP) * value / levels[-1], 1)
+
+    times = [tick for tick in _ticks(span / unit, width // 70) if tick <= span / unit]
+    return Chart(
+        width,
+        height,
+        left,
+        right,
+        _TOP,
+        bottom,
+        times=[(x_of(start + tick * unit), f"{tick:g}") for tick in times],
+        levels=list(zip(map(y_of, levels), labels, strict=True)),
+        time_title=f"{unit_name} since the first step",
+        bands=[(kind, x_of(began), max(1.0, x_of(ended) - x_of(began))) for kind, began, ended in _spans(summary)],
+        lines=[
+            [(x_of(point[edge]), y_of(point[measure])) for point in own for edge in ("began", "ended")]
+            for _, own in groupby(points, lambda point: point["launch"])
+        ],
     )
-    chart = pygal.XY(
-        style=style,
-        width=width,
-        height=height,
-        margin=8,
-        margin_right=16,
-        js=[],
-        show_legend=False,
-        show_dots=False,
-        disable_xml_declaration=True,
-        range=(0, levels[-1]),
-        xrange=(0, span / unit),
-        x_title=f"{unit_name} since the first step",
-        truncate_label=-1,
-    )
-    chart.x_labels = [{"value": x, "label": f"{x:g}"} for x in _ticks(span / unit, width // 70) if x <= span / unit]
-    chart.y_labels = [{"value": y, "label": f"{100 * y:.6g}%" if measure == "mfu" else f"{y:.6g}"} for y in levels]
-    for kind, line in series:
-        chart.add(None, line, fill=kind != "line")
-    chart.add_xml_filter(_without_scripts)
-    return str(chart.render())

@@ -35,5 +35,5 @@ def test_it_opens_offline_fits_the_screen_and_shows_users_text_as_text(browser, 
     headings = ["MFU over time", "Where the peak went", "Ranks", "Findings", "Launches and set-up"]
     assert page.locator("h2").all_inner_texts() == headings
     (chart,) = page.locator("svg:visible").all()
-    assert chart.locator(".series path").count() == 2 + 2 + 1  # launches, drops and the restart
+    assert chart.locator(".series > *").count() == 2 + 2 + 1  # launches, drops and the restart
     assert min(label.bounding_box()["height"] for label in chart.locator(".axis text").all()) >= 11
