@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch._inductor import config as inductor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import exporter
@@ -75,7 +76,8 @@ def test_a_kernel_that_is_given_the_bounds_of_the_documents():
 
     def packed(query, key, value, bounds):
         parts = (each[0].transpose(0, 1) for each in (query, key, value))
-        return varlen_attn(*parts, bounds, bounds, 300, 300, window_size=(-1, 0)).transpose(0, 1)[None]
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # from torch 2.16 it may choose cuDNN, which is not simulated
+            return varlen_attn(*parts, bounds, bounds, 300, 300, window_size=(-1, 0)).transpose(0, 1)[None]
 
     bounds = torch.tensor([0, 100, 400, WIDTH], dtype=torch.int32).cuda()
     assert pairs_in(train(Looped(packed), bounds)) == pytest.approx((100**2 + 300**2 + 112**2) / 2)

@@ -35,7 +35,9 @@ def test_a_hang_on_nccl_has_its_counts(tmp_path):
     with running(tmp_path, "nccl", QUICK=1) as job:
         job.plant("hang")
         (rank,) = eventually(job.alarmed)
-        assert rank.evidence["stall"]["collectives"]["0/0/nccl"] >= rank.steps and not rank.errors
+        backend = "nccl2" if torch.__version__ >= "2.15" else "nccl"
+        assert rank.evidence["stall"]["collectives"][f"0/0/{backend}"] >= rank.steps
+        assert not rank.errors
 
 
 def test_a_profile_has_kernels_or_is_not_shown(said):

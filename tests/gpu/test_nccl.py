@@ -35,7 +35,9 @@ def waits():
     return job("waits")
 
 
-@pytest.mark.parametrize("way", ["ddp", "ddp after a blocking gather", "fsdp1", "fsdp2", "tensor"])
+@pytest.mark.parametrize(
+    "way", ["ddp", "ddp after a blocking gather", "a gather on one rank", "fsdp1", "fsdp2", "tensor"]
+)
 def test_the_wait_is_the_time_in_which_the_model_did_not_run(waits, way):
     assert waits[way]["idle"] > 0.07 and waits[way]["shown"] == pytest.approx(waits[way]["idle"], rel=0.2)
     assert waits[way]["added collectives"] == 0

@@ -67,6 +67,11 @@ def _gather():
     torch.distributed.all_gather_single(torch.empty(2, device="cuda"), torch.empty(1, device="cuda"))
 
 
+def _gather_on_one_rank():
+    """Torch 2.16 has a new method for it."""
+    torch.distributed.gather(torch.empty(1, device="cuda"), list(torch.empty(2, 1, device="cuda")))
+
+
 def _overlapped(side=cache(torch.cuda.Stream)):  # noqa: B008
     side().wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side()):
@@ -83,6 +88,7 @@ def _after_a_copy(side=cache(torch.cuda.Stream)):  # noqa: B008
 WAYS = {
     "ddp": (_ddp, int),
     "ddp after a blocking gather": (_ddp, _gather),
+    "a gather on one rank": (lambda model: model, _gather_on_one_rank),
     "fsdp1": (partial(FullyShardedDataParallel, auto_wrap_policy=ModuleWrapPolicy({Layer})), int),
     "fsdp2": (_fsdp2, int),
     "tensor": (_tensor_parallel, int),

@@ -14,8 +14,12 @@ import platformdirs
 SOURCES = Path(__file__).parent
 ROOT = SOURCES.parents[2]
 NVML = SOURCES.with_name("nvml.c")
-# `===` passes over a local "+cpu" build. The last two are for their headers alone.
-PACKAGES = ("torch===2.13.0", "triton==3.7.1", "nvidia-cuda-runtime==13.0.96", "nvidia-cuda-crt==13.0.88")
+# The versions that go with each torch. The last two are for their headers alone. From 2.15, NCCL's backend is nccl2.
+PACKAGES = {
+    "2.13.0": ("triton==3.7.1", "nvidia-cuda-runtime==13.0.96", "nvidia-cuda-crt==13.0.88"),
+    "2.16.0": ("triton==3.9.0", "nvidia-cuda-runtime==13.2.86", "nvidia-cuda-crt==13.2.86"),
+}
+USUAL_TORCH, NEWEST_TORCH = PACKAGES
 HOME = platformdirs.user_cache_path("mfu-exporter-cuda-sim")
 
 
@@ -27,7 +31,7 @@ def _made_once(kind, inputs, make):
     """A folder that `make` has filled, named after all that it depends on."""
     folder = HOME / f"{kind}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]}"
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
+    with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / ".done").exists():
             make(folder)
@@ -35,8 +39,10 @@ def _made_once(kind, inputs, make):
     return folder
 
 
-def _install(site):
-    _run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", site, *PACKAGES)
+def _install(site, packages):
+    """With uv, which takes PyPI's build where pip would prefer a local "+cpu" one."""
+    options = ("--quiet", "--no-deps", "--python", sys.executable, "--target", site)
+    _run(sys.executable, "-m", "uv", "pip", "install", *options, *packages)
     shutil.rmtree(site / "nvidia/cu13/lib")  # the real runtime, which torch would prefer
 
 
@@ -63,11 +69,12 @@ def _compile(site, folder):
     _run("gcc", "-shared", "-fPIC", NVML, "-o", "libnvidia-ml.so.1", cwd=folder)
 
 
-def variables():
+def variables(torch=USUAL_TORCH):
     """The environment in which this Python runs on the simulator. The first call takes a minute or two."""
-    site = _made_once("site", (PACKAGES, sys.version_info[:2]), _install)
+    packages = (f"torch=={torch}", *PACKAGES[torch])
+    site = _made_once("site", (packages, sys.version_info[:2]), lambda folder: _install(folder, packages))
     sources = [path.read_bytes() for path in (*sorted(SOURCES.glob("*.[ch]*")), NVML, Path(__file__))]
-    libraries = _made_once("lib", (PACKAGES, sources), lambda folder: _compile(site, folder))
+    libraries = _made_once("lib", (packages, sources), lambda folder: _compile(site, folder))
     return {
         "CUDA_SIM": "1",
         "PYTHONPATH": f"{site}{os.pathsep}{ROOT}",

@@ -14,6 +14,8 @@ struct Communicator {
 
 using Buffer = char *;
 
+static thread_local std::string own_broadcast;  // what this rank has sent in the group so far
+
 // The network carries one collective at a time, whichever streams they are on.
 static int communicate(cudaStream_t stream) {
   Call call("collectives");
@@ -39,11 +41,32 @@ int ncclCommCount(Communicator *communicator, int *ranks) { return answer(ranks,
 int ncclCommGetAsyncError(Communicator *, int *error) { return answer(error, 0); }
 
 int ncclAllReduce(Buffer, Buffer, size_t, int, int, Communicator *, cudaStream_t stream) { return communicate(stream); }
-int ncclBroadcast(Buffer, Buffer, size_t, int, int, Communicator *, cudaStream_t stream) { return communicate(stream); }
 int ncclBcast(Buffer, size_t, int, int, Communicator *, cudaStream_t stream) { return communicate(stream); }
+
+int ncclSend(Buffer, size_t, int, int, Communicator *, cudaStream_t stream) { return communicate(stream); }
+int ncclRecv(Buffer, size_t, int, int, Communicator *, cudaStream_t stream) { return communicate(stream); }
+int ncclAlltoAll(Buffer, Buffer, size_t, int, Communicator *, cudaStream_t stream) { return communicate(stream); }
+int ncclGather(Buffer, Buffer, size_t, int, int, Communicator *, cudaStream_t stream) { return communicate(stream); }
+
+int ncclReduce(Buffer, Buffer, size_t, int, int, int, Communicator *, cudaStream_t stream) {
+  return communicate(stream);
+}
 
 int ncclReduceScatter(Buffer, Buffer, size_t, int, int, Communicator *, cudaStream_t stream) {
   return communicate(stream);
+}
+
+// The backend nccl2 gathers into a list with a group of broadcasts, one from each rank.
+int ncclBroadcast(Buffer sent, Buffer received, size_t count, int type, int root, Communicator *, cudaStream_t stream) {
+  size_t bytes = count * BYTES_OF_TYPE[type];
+  if (root == 0 && bytes <= LARGEST_GATHER) own_broadcast.assign(sent, bytes);
+  if (own_broadcast.size() == bytes) std::memcpy(received, own_broadcast.data(), bytes);
+  return communicate(stream);
+}
+
+int ncclGroupEnd() {
+  own_broadcast.clear();
+  return 0;
 }
 
 int ncclAllGather(Buffer own, Buffer all, size_t count, int type, Communicator *communicator, cudaStream_t stream) {
@@ -52,4 +75,14 @@ int ncclAllGather(Buffer own, Buffer all, size_t count, int type, Communicator *
     for (int rank = 0; rank < communicator->ranks; rank++) std::memmove(all + rank * bytes, own, bytes);
   return communicate(stream);
 }
+
+// The backend nccl2 calls these twins. They take one more argument, of settings, which mean nothing here.
+#define WITH_SETTINGS(name) decltype(name) name##Config __attribute__((alias(#name)))
+WITH_SETTINGS(ncclAllGather);
+WITH_SETTINGS(ncclAllReduce);
+WITH_SETTINGS(ncclAlltoAll);
+WITH_SETTINGS(ncclBroadcast);
+WITH_SETTINGS(ncclGather);
+WITH_SETTINGS(ncclReduce);
+WITH_SETTINGS(ncclReduceScatter);
 }
