@@ -77,7 +77,7 @@ class Recorder:
         self.boundary = StepBoundary(self._step, self.models, errors, self._on_step_end, self._on_new_model)
         self.trainings = TrainingRecorder(accountant, self._step, self.phases, self.boundary, errors)
         self.updates = UpdateRecorder(self._step, self.phases, self.forward, self.boundary, graphs, errors)
-        self.profiler = StepProfiler(self._step, self._run, graphs, errors)
+        self.profiler = StepProfiler(self._step, self.phases, self._run, graphs, errors)
         self.graphs = GraphRecorder(
             graphs,
             self._step,

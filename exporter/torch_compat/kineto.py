@@ -122,11 +122,9 @@ class Kineto:
         Detaching would race with another profile or a graph's capture that is about to begin.
         """
         try:
-            if self._is_prepared and not self.lease.is_on:
-                self.start()
             results = self.lease.switch_off(lambda: self._disable(detaches))
         finally:
-            self.lease.release()
+            self.lease.release(lambda: self._cancel(detaches))
         if results is not None and path is not None:
             results.save(str(path))
 
@@ -135,8 +133,8 @@ class Kineto:
             if self._device.type != "cpu":
                 getattr(torch, self._device.type).synchronize()
             threads_before = _native_threads()
-            self._is_prepared = False
             results = _C._autograd._disable_profiler()
+            self._is_prepared = False
             if detaches and self._device.type == "cuda":
                 self._await_detaching(threads_before)
         return results
@@ -151,9 +149,9 @@ class Kineto:
         if detaching & _native_threads():
             _skip_destructors_at_exit()
 
-    def _cancel(self) -> None:
-        """Ends Kineto's trace from the program's thread, which has no part in it, by joining it and leaving."""
+    def _cancel(self, detaches: bool = False) -> None:
+        """Ends whatever trace Kineto has by taking an empty one, which any thread that has no profiler can do."""
         if self._is_prepared and not _C._autograd._profiler_enabled():
-            self._is_prepared = False
+            self._prepare()
             self._enable()
-            _C._autograd._disable_profiler()
+            self._disable(detaches)

@@ -133,12 +133,18 @@ class ProfilerLease:
 
         threading.Thread(target=watch, name="mfu-exporter-profile", daemon=True).start()
 
-    def release(self) -> None:
-        """Drops whatever is still being recorded. It may be called again, and does nothing where it cannot end."""
+    def release(self, last: Callable[[], object] = bool) -> None:
+        """Drops whatever is still being recorded. It may be called again, and does nothing where it cannot end.
+
+        `last` is then called, unless the program has taken the profiler.
+        """
         if _lease is self and self.can_end_here:
             with _switching:
                 self._drop_record()
-                self._forget()
+                try:
+                    self.run(last)
+                finally:
+                    self._forget()
 
     def _forget(self) -> None:
         global _lease

@@ -92,7 +92,7 @@ def stuck(number, activity, **collectives):
         ([stuck(number, RUNNING, a=4) for number in range(3)], [0, 1, 2]),
         ([stuck(number, AWAITING_DEVICE, a=4) for number in range(3)], None),
         ([stuck(0, AWAITING_RANKS, a=4), stuck(1, AWAITING_RANKS, a=4), rank(2, 3, "finished")], [2]),
-        ([stuck(0, AWAITING_RANKS, a=4), Snapshot("run", 1, 3, "training"), rank(2, 3, "finished")], [1]),
+        ([stuck(0, AWAITING_RANKS, a=4), RankEvidence(1, 3, is_heard=False), rank(2, 3, "finished")], [1]),
     ],
 )
 def test_who_is_blamed_for_a_hang(ranks, blamed):

@@ -15,10 +15,11 @@ import torch
 
 import exporter
 from exporter.diagnosis import profile_channel, profiles, trace_files, watcher
-from exporter.recording.steps import step_profiler
+from exporter.recording.steps import profile_memory, step_profiler
+from exporter.runtime import memory
 from exporter.torch_compat import private_api
 from tests.support.models import PEAK, SmallGPT, gpt_flops, tokens
-from tests.support.processes import eventually, python
+from tests.support.processes import eventually, get, python
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +82,17 @@ def test_sampling_and_a_profile_change_no_bit_and_compile_nothing(monkeypatch, b
     assert all(map(torch.equal, jobs[0].model.parameters(), jobs[1].model.parameters()))
 
 
+def test_the_folder_of_a_trace_stays_off_the_port_and_its_copy_from_other_users(tmp_path, traces):
+    job = Job().start(record=tmp_path / "record")
+    exporter.profile(1)
+    job.train(1).profile()
+    assert tmp_path.name not in get(f"http://127.0.0.1:{job.agent.port}/snapshots")
+    exporter.stop()
+    (copied,) = (tmp_path / "record/traces").iterdir()
+    assert copied.read_bytes() == traces()[0].read_bytes()
+    assert copied.stat().st_mode & 0o077 == 0
+
+
 def test_only_the_last_few_traces_are_kept(traces):
     job, seen = Job().start(), set()
     for _ in range(trace_files.KEPT_TRACES + 1):
@@ -130,7 +142,8 @@ def test_a_long_step_is_profiled_only_in_part(monkeypatch):
 
 def test_a_long_rollout_is_recorded_only_until_the_memory_is_spent(monkeypatch):
     monkeypatch.setattr(step_profiler, "MAX_SECONDS", math.inf)
-    monkeypatch.setattr(step_profiler, "PEAK_FACTOR", step_profiler.MAX_PEAK_BYTES / 2**20)
+    monkeypatch.setattr(profile_memory, "MAX_PEAK_BYTES", 2**23)
+    monkeypatch.setattr(memory, "most_resident_bytes", int)  # which other tests have raised
     job = Job().start()
     exporter.profile()
     with exporter.phase("generate"), torch.no_grad():

@@ -9,22 +9,19 @@ from time import perf_counter, sleep
 import torch
 
 from ...core.phases import PAUSE_PHASES
-from ...runtime import memory
 from ...runtime.errors import ErrorReporter
-from ...runtime.identity import ranks_on_this_host
 from ...torch_compat import capabilities, kineto
 from ...torch_compat.kineto import Kineto
 from ...torch_compat.private_api import dynamo_skip_recursive, in_backward
 from ..models.run_info import RunInfoBuilder
+from ..timing.phase_tracker import PhaseTracker
+from . import profile_memory
 from .captured_graphs import CapturedGraphs
 from .open_step import OpenStep
+from .profile_memory import ProfileMemory
 
 MAX_SECONDS = 10.0  # of recording
 MAX_PREPARED_SECONDS = 600.0  # before that, for the step in which the ranks wait for each other's set-up
-MAX_PEAK_BYTES = 2**29  # by which a profile may grow the process, which it does most as it stops
-FREE_SHARE = 0.5  # of the free memory, that the profiles of a host's ranks may take together
-LEAST_PEAK_BYTES = 2**25
-PEAK_FACTOR = 8  # the peak over what was recorded
 CLOSING_SECONDS = 3.0  # that another thread waits for the training thread to stop it
 USES_GRAPHS = "the program uses CUDA graphs, with which the profiler can hang or crash"
 
@@ -41,29 +38,31 @@ class ProfileOrder:
     is_retake: bool = False  # since a pause came in its first step. If one does again, the steps are all like that
 
 
-def _allowed_peak_bytes() -> float:
-    return min(MAX_PEAK_BYTES, FREE_SHARE * memory.free_bytes() / (ranks_on_this_host() or 1))
-
-
 class StepProfiler:
     """Carries out one order at a time, which any thread may place. It catches its own errors."""
 
-    def __init__(self, step: OpenStep, run: RunInfoBuilder, graphs: CapturedGraphs, errors: ErrorReporter) -> None:
+    def __init__(
+        self, step: OpenStep, phases: PhaseTracker, run: RunInfoBuilder, graphs: CapturedGraphs, errors: ErrorReporter
+    ) -> None:
         self.order: ProfileOrder | None = None
         self.busy_until = 0.0  # the end of its own latest work, which is no delay of the run's
         self._step = step
+        self._phases = phases
         self._run = run
         self._graphs = graphs
         self._errors = errors
         self._kineto: Kineto | None = None
-        self._is_recording = False
+        self._memory: ProfileMemory | None = None  # while it records
         self._steps_left = 0
         self._deadline = math.inf
-        self._most_bytes = math.inf
 
     @property
     def device(self) -> torch.device:
         return self._run.devices[0] if self._run.devices else torch.device("cpu")
+
+    @property
+    def _is_recording(self) -> bool:
+        return self._memory is not None
 
     @dynamo_skip_recursive
     def between_steps(self, steps_ended: int) -> None:
@@ -104,8 +103,11 @@ class StepProfiler:
 
     def _is_over(self) -> bool:
         """Any thread may ask."""
-        is_evicted = (profile := self._kineto) is not None and profile.lease.is_evicted
-        return is_evicted or perf_counter() > self._deadline or memory.resident_bytes() > self._most_bytes
+        profile, memory = self._kineto, self._memory
+        if perf_counter() > self._deadline or (profile is not None and profile.lease.is_evicted):
+            return True
+        in_step = bool(self._step.calls) or self._phases.current != "other"
+        return memory is not None and memory.is_spent(in_step)
 
     def _can_stop_here(self) -> bool:
         """A summons can also come in the middle of the profiler's own work."""
@@ -136,7 +138,7 @@ class StepProfiler:
             return USES_GRAPHS
         if in_backward():
             return "the run's steps end inside backward, where a profiler cannot start"
-        if _allowed_peak_bytes() < LEAST_PEAK_BYTES:
+        if not profile_memory.has_room():
             return "the host has too little memory free"
         return kineto.hazard(self.device)
 
@@ -147,7 +149,6 @@ class StepProfiler:
             return
         self._steps_left = order.steps
         self._deadline = perf_counter() + MAX_PREPARED_SECONDS
-        self._most_bytes = math.inf
         self._kineto = profile = Kineto(self.device)
         if not profile.lease.take():  # another thread's audit has it, so this begins a step later
             self._kineto = None
@@ -159,9 +160,8 @@ class StepProfiler:
             self._start(profile)
 
     def _start(self, profile: Kineto) -> None:
-        self._most_bytes = memory.resident_bytes() + _allowed_peak_bytes() / PEAK_FACTOR
+        self._memory = ProfileMemory(holds_activations=self.device.type == "cpu")
         self._deadline = perf_counter() + MAX_SECONDS
-        self._is_recording = True
         profile.start()
 
     def _advance(self, order: ProfileOrder) -> None:
@@ -191,4 +191,4 @@ class StepProfiler:
             self._step.is_profiled = True
             self._kineto.stop(path, detaches)
         self._kineto = None
-        self._is_recording = False
+        self._memory = None
