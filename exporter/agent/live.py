@@ -61,6 +61,10 @@ class LiveAgent(ServingAgent):
         self._final: dict[Run, Snapshot] | None = None  # of the runs that were open
 
     def begin(self, models: list[Any], meter_provider: Any, earlier_scrapes: Sequence[Any] | None) -> None:
+        self.begin_measuring(models)
+        super().begin(models, meter_provider, earlier_scrapes)
+
+    def begin_measuring(self, models: list[Any]) -> None:
         with self.errors.guard("capture"):
             self._hooks.install(self._recorder)
             self._gc_timer.start()
@@ -69,7 +73,6 @@ class LiveAgent(ServingAgent):
             self._sensors.start()
         with self.errors.guard("diagnosis"):
             self._watcher.start()
-        super().begin(models, meter_provider, earlier_scrapes)
 
     def _subscribe(self, on_interval: Callable[[IntervalRecord], None]) -> None:
         self._accountant.subscribe(on_interval)

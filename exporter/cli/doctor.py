@@ -10,9 +10,9 @@ def doctor(as_json: Json = False) -> None:
 
     Example: mfu-exporter doctor
     """
-    from ..tools.doctor import findings
+    from ..tools.doctor import checks
 
-    found = findings()
+    found = checks()
     if as_json:
         print_json({"ok": not any(each.advice for each in found), "findings": list(map(asdict, found))})
     else:

@@ -8,6 +8,7 @@ import torch
 
 import exporter
 from exporter.devices import calibration
+from exporter.torch_compat import capabilities
 from tests.support.models import PEAK, Loop, llama, mask_of, mlp, t_flops, tokens
 from tests.support.nvml import pretend_gpu
 from tests.support.processes import cli, free_port
@@ -51,6 +52,22 @@ def test_doctor_names_each_problem_and_its_fix(command, monkeypatch):
         found, shown = command.json("doctor"), command("doctor").out
     assert [each["topic"] for each in found["findings"] if each["advice"]] == ["settings", "settings", "port"]
     assert "grpc to 127.0.0.1:4317" in shown and "secret" not in shown and torch.__version__ in shown
+
+
+def test_doctor_lists_torchs_features_and_counts_a_tiny_model(command, monkeypatch):
+    def rows():
+        return {each["topic"]: each for each in command.json("doctor")["findings"]}
+
+    found = rows()
+    assert all(found[f"torch: {feature.name}"]["seen"].startswith("on") for feature in capabilities.FEATURES)
+    right = f"{6 * 16 * (16 * 16 + 16 * 32):,} FLOPs"
+    assert found["count: eager"]["seen"].startswith(right)
+    assert found["count: compiled"]["seen"].startswith(right)
+
+    monkeypatch.setattr(capabilities, "turned_off", lambda: {"compiled": "it is gone"})
+    found = rows()
+    assert "it is gone" in found["torch: compiled"]["seen"]
+    assert found["count: compiled"]["advice"]
 
 
 def test_doctor_sees_a_gpu_that_torch_cannot_use(nvml_library):
