@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import exporter
-from tests.support.models import MLP_SAMPLE, PEAK, Loop, llama, mlp, module, scalar, t_flops, tokens
+from tests.support.models import JIT, MLP_SAMPLE, PEAK, Loop, llama, mlp, module, scalar, t_flops, tokens
 from tests.support.oracle import executed_flops
 
 X = torch.ones(3, 16)
@@ -151,8 +151,11 @@ def test_a_lazy_model_is_counted_once_it_has_its_sizes():
     assert [loop.step(X).model_flops for _ in range(3)] == [None, 3 * MLP_SAMPLE, 3 * MLP_SAMPLE]
 
 
-def test_a_scripted_model():
-    loop = Loop(torch.jit.script(mlp()))
+@pytest.mark.parametrize(
+    "script", [torch.jit.script] if JIT else [lambda model: model.compile(backend="eager") or model]
+)
+def test_a_model_whose_forward_runs_no_python(script):
+    loop = Loop(script(mlp()))
     assert [(grown := loop.step(X)).model_flops for _ in range(5)] == [
         3 * MLP_SAMPLE
     ] * 5 and grown.source == "observed"
@@ -233,4 +236,8 @@ def test_no_count_that_is_shown_as_certain_differs_from_torchs_own(parts, calls,
         exporter.stop()
     assert grown[0].source in CERTAIN
     for each, flops in zip(grown, right, strict=True):
-        assert not each.source or each.model_flops == pytest.approx(flops, rel=0.02 if each.source in CERTAIN else 0.25)
+        if each.source:
+            assert each.model_flops == pytest.approx(flops, rel=0.02 if each.source in CERTAIN else 0.25)
+    # Only a call that runs other code than any before it may go without a count.
+    uncounted = [index for index, each in enumerate(grown) if not each.source]
+    assert all(calls[index] not in calls[:index] for index in uncounted), uncounted

@@ -6,10 +6,12 @@ import torch
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 import exporter
 from tests.support.lightning_llama import LightningLlama
 from tests.support.models import (
+    JIT,
     MLP_SAMPLE,
     PEAK,
     Loop,
@@ -140,7 +142,8 @@ def test_export_and_tracing_work_and_are_not_training():
     for training in (False, True):
         exported = torch.export.export(loop.model.train(training), (X,), dynamic_shapes=({0: torch.export.Dim("b")},))
         assert exported.module()(torch.ones(7, 16)).shape == (7, 4)
-        torch.jit.trace(loop.model, X, check_trace=False)
+        if JIT:
+            torch.jit.trace(loop.model, X, check_trace=False)
     assert loop.step(X).samples == 3
 
 
@@ -179,3 +182,33 @@ def test_a_forward_that_is_too_long_to_trace_is_estimated_and_says_so(monkeypatc
     grown = Loop(SmallGPT()).step(tokens(2, 8))
     assert (grown.model_flops, grown.source) == (pytest.approx(gpt_flops(8, 8)), "estimate") and "estimate" in said()[0]
     assert not torch.overrides._get_current_function_mode_stack()
+
+
+class Kernel(torch.autograd.Function):
+    """A product that runs no operator, as those of Transformer Engine do."""
+
+    @staticmethod
+    def forward(context, hidden, weight):
+        context.shapes = hidden.shape, weight.shape
+        return torch.ones(*hidden.shape[:-1], len(weight))
+
+    @staticmethod
+    def backward(context, gradient):
+        return tuple(map(gradient.new_zeros, context.shapes))
+
+
+class DecoratedKernel(Kernel):
+    forward = staticmethod(torch.amp.custom_fwd(Kernel.forward, device_type="cpu"))
+
+
+@pytest.mark.parametrize(("kernel", "audit"), [(Kernel, True), (DecoratedKernel, True), (None, False)])
+def test_work_inside_autograd_functions_is_billed_with_its_backward(kernel, audit):
+    def forward(self, ids):
+        return self.lm_head(checkpoint(self.block, self.words(ids), use_reentrant=True))
+
+    block = nn.Sequential(nn.Linear(16, 64, bias=False), nn.Linear(64, 16, bias=False))
+    for layer in block if kernel else ():
+        layer.forward = lambda hidden, weight=layer.weight: kernel.apply(hidden, weight)
+    loop = Loop(module(forward, words=nn.Embedding(1000, 16), block=block, lm_head=nn.Linear(16, 10)), audit=audit)
+    grown = [loop.step(tokens(2, 8)) for _ in range(4)][-1]
+    assert grown.model_flops == 6 * 16 * (2 * 16 * 64 + 160)

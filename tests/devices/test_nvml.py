@@ -101,3 +101,15 @@ def test_severaldevices_of_one_process_sum_their_peaks(monkeypatch):
     replicated = torch.nn.DataParallel(torch.nn.ParameterList(spread[:1]))
     replicated.device_ids = [0, 1, 2, 3]
     assert set(devices_of([spread])) == set(devices_of([replicated])) == set(devices)
+
+
+def test_a_function_that_pynvml_lacks_costs_only_its_own_reading(nvml_library):
+    code = """
+        import pynvml
+        from exporter.devices import nvml
+
+        del pynvml.nvmlDeviceGetCurrentClocksEventReasons, pynvml.nvmlDeviceGetTemperature
+        reading = nvml.all_gpus()[0].read()
+        print(reading.throttled, "temperature_celsius" in reading.values, "power_watts" in reading.values)
+    """
+    assert python(code, LD_LIBRARY_PATH=nvml_library).stdout == "{} False True\n"

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader
 
 import exporter
 from exporter.recording.steps.backlog import MAX_QUEUED_MARKS
-from tests.support.models import PEAK, Loop, SmallGPT, llama, mask_of, mlp, scalar, tokens, untabled_llama
+from exporter.runtime.errors import ErrorReporter
+from tests.support.models import JIT, PEAK, Loop, SmallGPT, llama, mask_of, mlp, module, scalar, tokens, untabled_llama
 from tests.support.processes import Scrape, eventually, python
 
 
@@ -96,6 +97,35 @@ def test_an_error_in_any_part_is_counted_and_changes_no_weight(part, monkeypatch
     assert not torch.overrides._get_current_function_mode_stack() and not torch.autograd._profiler_enabled()
 
 
+def test_each_different_error_is_logged_once(said):
+    def elsewhere():
+        return 2 // 0
+
+    errors = ErrorReporter()
+    for _ in range(3):
+        for fail in (lambda: 1 / 0, elsewhere, lambda: {}["key"]):
+            with errors.guard("capture"):
+                fail()
+    assert errors.counts == {"capture": 9}
+    assert [line.split(": ")[2].partition("(")[0] for line in said()] == [*["ZeroDivisionError"] * 2, "KeyError"]
+
+
+@pytest.mark.parametrize(
+    "warns",
+    [
+        lambda hidden: torch.nn.functional.softmax(hidden),  # from Python
+        lambda hidden: hidden + torch.tensor(hidden),  # from C++
+    ],
+)
+def test_a_warning_of_a_measured_forward_comes_once_and_names_the_programs_line(warns):
+    loop = Loop(module(lambda self, inputs: warns(self.net(inputs)), net=mlp()))
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for _ in range(5):
+            loop.step(torch.ones(2, 16))
+    assert [(each.filename, each.lineno) for each in shown] == [(__file__, warns.__code__.co_firstlineno)]
+
+
 def test_an_error_in_a_scrape_costs_only_that_scrape(monkeypatch):
     agent = exporter.start()
     with monkeypatch.context() as patch, pytest.raises(OSError):
@@ -116,7 +146,7 @@ def test_copies_pickles_scripts_and_schedulers_work_as_without_it():
     torch.save(loop.model, saved)
     twin = copy.deepcopy(loop.model)
     assert b"exporter" not in saved.getvalue() + pickle.dumps(loop.optimizer)
-    for other in (twin, torch.jit.script(loop.model), torch.fx.symbolic_trace(loop.model)):
+    for other in (twin, torch.fx.symbolic_trace(loop.model), *([torch.jit.script(loop.model)] if JIT else [])):
         assert torch.equal(other(inputs), loop.model.forward(inputs))
     nn.init.zeros_(twin[2].weight)
     assert not torch.equal(twin(inputs), loop.model.forward(inputs))

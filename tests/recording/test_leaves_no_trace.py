@@ -18,7 +18,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import exporter
-from tests.support.models import PEAK, Loop, llama, mask_of, mlp, tokens
+from tests.support.models import JIT, PEAK, Loop, llama, mask_of, mlp, tokens
 from tests.support.processes import environment, python
 
 X = torch.ones(2, 16)
@@ -137,12 +137,16 @@ def test_a_users_mode_sees_none_of_the_agents_operations(mask, monkeypatch, tmp_
     assert operations() == plain and agent.snapshot().samples == 2 and agent.snapshot().peak_flops_per_second
 
 
+def jit_graph(model):
+    return [node.kind() for node in torch.jit.trace(model, X, check_trace=False).inlined_graph.nodes()]
+
+
 @pytest.mark.parametrize(
     "graph_of",
     [
         lambda model: str(torch.fx.symbolic_trace(nn.Sequential(model)).graph),
         lambda model: str(torch.export.export(model, (X,)).graph),
-        lambda model: [node.kind() for node in torch.jit.trace(model, X, check_trace=False).inlined_graph.nodes()],
+        *([jit_graph] if JIT else []),
     ],
 )
 def test_a_traced_graph_is_the_same_and_no_peak_is_measured_for_it(graph_of, monkeypatch, tmp_path):

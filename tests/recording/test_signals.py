@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import exporter
+from exporter.accounting.window import Window
 from tests.support.models import PEAK, Loop, SmallGPT, mlp, scalar, tokens
 from tests.support.shared import ROOT
 
@@ -129,3 +130,19 @@ def test_a_collection_runs_no_python_code_of_the_agents_in_which_a_signal_could_
     sys.setprofile(None)
     assert not [name for name in called if name.startswith(str(ROOT / "exporter"))]
     assert agent.snapshot().gc_seconds > before
+
+
+def test_a_handler_may_ask_for_a_snapshot_while_its_own_thread_is_accounting(monkeypatch):
+    loop, seen = Loop(mlp()), []
+    before = [loop.step(torch.ones(2, 16)) for _ in range(3)][-1].now
+    signal.signal(signal.SIGUSR1, lambda *_: seen.append(loop.agent.snapshot()))
+    bucket_for = Window._bucket_for
+
+    def interrupted(*args):
+        bucket = bucket_for(*args)
+        signal.raise_signal(signal.SIGUSR1)
+        return bucket
+
+    monkeypatch.setattr(Window, "_bucket_for", interrupted)
+    assert loop.step(torch.ones(2, 16)).steps == 1
+    assert [(each.steps, each.model_flops, each.errors) for each in seen] == [(3, before.model_flops, {})]

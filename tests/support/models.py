@@ -20,6 +20,7 @@ T = {
 T_TOKEN = 875_520
 T_PAIR = 1_536
 PEAK = 1e12
+JIT = hasattr(torch.jit, "script")  # torch 2.16 has no TorchScript
 
 
 def t_flops(*lengths):

@@ -83,6 +83,7 @@ class Annotator(TorchFunctionMode):
     def _on_switch(self, dynamo_is_on: bool) -> None:
         if not self._busy and get_ident() == self._thread:
             if dynamo_is_on and not capabilities.has("compiled"):
+                self._masks = None  # so it stays off the stack, since it cannot tell when dynamo compiles
                 self._give_up_for_good()
             self._place(self._masks is not None and not dynamo_is_on)
 
