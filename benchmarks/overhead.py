@@ -22,7 +22,7 @@ import warnings
 import torch
 from prometheus_client import CollectorRegistry, Gauge, Histogram
 from torch import nn
-from transformers import PretrainedConfig, PreTrainedModel, Trainer, TrainingArguments
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 import exporter
@@ -51,6 +51,7 @@ class Loop:
 
     def __init__(self, model, warm_up_steps, block_steps):
         self.model, self._warm_up_steps, self.block_steps = model, warm_up_steps, block_steps
+        self.meter = time.perf_counter
         self.all_steps = warm_up_steps + block_steps
         self._optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
         ids = tokens(4, 512, 32).cuda()
@@ -59,12 +60,12 @@ class Loop:
         self._loader = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=lambda same: same)
 
     def bare(self, after_step=None, at_both_ends=None):
-        """Seconds a step."""
+        """What a step takes, by the loop's meter."""
         for index, inputs in enumerate(self._loader):
             if index == self._warm_up_steps:
                 if at_both_ends:
                     at_both_ends()
-                began = time.perf_counter()
+                began = self.meter()
             self.model(**inputs).loss.backward()
             self._optimizer.step()
             self._optimizer.zero_grad()
@@ -72,7 +73,7 @@ class Loop:
                 after_step(inputs)
         if at_both_ends:
             at_both_ends()
-        return (time.perf_counter() - began) / self.block_steps
+        return (self.meter() - began) / self.block_steps
 
 
 def with_agent(loop):
@@ -140,6 +141,8 @@ def with_lightning(loop):
 
 def with_trainer(loop):
     """What Trainer does for each batch with include_num_input_tokens_seen="non_padding"."""
+    from transformers import Trainer, TrainingArguments
+
     trainer = Trainer(loop.model, TrainingArguments(tempfile.gettempdir()))
 
     def after_step(inputs):
@@ -169,8 +172,12 @@ def compare(loop, variants, rounds):
     return {name: statistics.median(differences) for name, differences in added.items()}, statistics.median(bare)
 
 
+def masked_loop():
+    return Loop(Tiny(1).cuda(), warm_up_steps=4, block_steps=27)
+
+
 def masked(rounds=15):
-    loop = Loop(Tiny(1).cuda(), warm_up_steps=4, block_steps=27)
+    loop = masked_loop()
     agent = with_agent(loop)
     variants = {
         AGENT: agent,
@@ -184,7 +191,7 @@ def masked(rounds=15):
     return added[AGENT] <= 1.5 * added[BY_HAND]
 
 
-def fsdp2(rounds=12):
+def fsdp2_loop():
     """Only on the simulator, which has the other rank."""
     from torch.distributed.fsdp import fully_shard
 
@@ -192,7 +199,11 @@ def fsdp2(rounds=12):
     model = Tiny(32).cuda()
     for part in (*model.layers, model):
         fully_shard(part)
-    loop = Loop(model, warm_up_steps=2, block_steps=9)
+    return Loop(model, warm_up_steps=2, block_steps=9)
+
+
+def fsdp2(rounds=12):
+    loop = fsdp2_loop()
     added, bare = compare(loop, {AGENT: with_agent(loop)}, int(rounds))
     print(f"{added[AGENT] / bare:.1%} of the host's time; the target is 3%")
     return added[AGENT] <= 0.03 * bare

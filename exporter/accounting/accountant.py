@@ -4,12 +4,15 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 from ..core.records import Change, IntervalRecord, Mark
 from ..flops.conventions import Convention
 from ..runtime.errors import ErrorReporter
 from .totals import RunTotals
+
+LATEST_SECONDS = 1.0  # by which the numbers for a signal handler may be behind those that have been accounted for
 
 
 @dataclass(eq=False)
@@ -35,6 +38,7 @@ class Accountant:
         self._lock = threading.RLock()
         self._is_busy = False
         self._latest = self.totals, self.totals.numbers()
+        self._latest_at = monotonic()
 
     def new_totals(self) -> RunTotals:
         return RunTotals(self._convention, self._errors.report)
@@ -53,8 +57,11 @@ class Accountant:
         """Keeps the queue short when nobody reads. It never waits for a reader."""
         if self.marks and self._lock.acquire(blocking=False):
             try:
-                with self._errors.guard("accounting"):
-                    self.read(self.totals, 0.0, 0)
+                if monotonic() - self._latest_at > LATEST_SECONDS:
+                    with self._errors.guard("accounting"):
+                        self.read(self.totals, 0.0, 0)
+                elif not self._is_busy:
+                    self._drain()
             finally:
                 self._lock.release()
 
@@ -63,18 +70,20 @@ class Accountant:
             if self._is_busy:
                 of_totals, latest = self._latest
                 return dict(latest) if of_totals is totals else totals.numbers()
+            self._drain()
             try:
                 self._is_busy = True
-                self._drain()
                 numbers = totals.numbers(idle_seconds, max(0, steps_ended - self.totals.steps_taken))
                 if totals is self.totals:
                     self._latest = totals, numbers
+                    self._latest_at = monotonic()
                 return dict(numbers)
             finally:
                 self._is_busy = False
 
     def _drain(self) -> None:
-        with self._errors.guard("accounting"):
+        try:
+            self._is_busy = True
             take = self.marks.popleft
             marks = [take() for _ in range(len(self.marks))]
             done = 0
@@ -84,6 +93,10 @@ class Accountant:
                     self._make_changes_up_to(kind)
                     done = index + 1
             self._add(marks[done:])
+        except Exception as error:
+            self._errors.report("accounting", error)
+        finally:
+            self._is_busy = False
 
     def _add(self, marks: list[Mark]) -> None:
         for interval in self.totals.add(marks):

@@ -73,7 +73,9 @@ class PhaseTimeSplitter:
         self._idle_before_scoring: float | None = None
         self._last_work = ""  # the latest phase of this step that is no gap
         self._gaps: dict[str, float] = {}  # their seconds since then
-        self._timed_compute: dict[str, float] = {}  # seconds of the latest timed step, with "other"
+        self._timed_compute: dict[str, float] = {}  # seconds of the latest timed step
+        self._timed_seconds = 0.0  # their sum, with that step's "other"
+        self._untimed_scale = 0.0  # the sum of those of the group's steps that have yet to be shared out
 
     def pause(self) -> None:
         """The time since the last step ended belongs to no step, and neither does that until the next mark."""
@@ -87,11 +89,11 @@ class PhaseTimeSplitter:
             self._advance(now, kind)
             if step is not None:
                 if group.steps and not group.admits(step, now):
-                    yield group
+                    yield self._share_out(group)
                     group = StepGroup()
                 self._end_step(group, step, now)
         if group.steps:
-            yield group
+            yield self._share_out(group)
 
     def _advance(self, now: float, kind: str | WaitEdge | Change) -> None:
         if self._phase_began is None:
@@ -143,7 +145,9 @@ class PhaseTimeSplitter:
     def _end_step(self, group: StepGroup, step: StepRecord, now: float) -> None:
         seconds, duration = self._seconds, now - self._step_began
         if step.compute_timed:
-            self._timed_compute = {phase: seconds.get(phase, 0.0) for phase in (*COMPUTE_PHASES, "other")}
+            self._share_out(group)
+            self._timed_compute = {phase: seconds.get(phase, 0.0) for phase in COMPUTE_PHASES}
+            self._timed_seconds = sum(self._timed_compute.values()) + seconds.get("other", 0.0)
         else:
             self._estimate_compute(seconds)
         if step.waits_timed:
@@ -164,10 +168,16 @@ class PhaseTimeSplitter:
         self._seconds, self._last_work, self._gaps = {}, "", {}
 
     def _estimate_compute(self, seconds: dict[str, float]) -> None:
-        if timed := sum(self._timed_compute.values()):
-            unmarked = seconds.get("other", 0.0)
-            scale = min(unmarked / timed, USUAL_STEP_RATIO)
-            for phase in COMPUTE_PHASES:
-                seconds[phase] = seconds.get(phase, 0.0) + (share := scale * self._timed_compute[phase])
-                unmarked -= share
-            seconds["other"] = max(0.0, unmarked)
+        """Notes by how much the latest timed step is scaled to this one. `_share_out` does the rest, for many."""
+        if self._timed_seconds:
+            scale = seconds.get("other", 0.0) / self._timed_seconds
+            self._untimed_scale += scale if scale < USUAL_STEP_RATIO else USUAL_STEP_RATIO
+
+    def _share_out(self, group: StepGroup) -> StepGroup:
+        """Moves the estimated compute of the steps that were not timed out of "other"."""
+        phases = group.phase_seconds
+        for phase, timed in self._timed_compute.items():
+            phases[phase] += self._untimed_scale * timed
+            phases["other"] = max(0.0, phases["other"] - self._untimed_scale * timed)
+        self._untimed_scale = 0.0
+        return group

@@ -95,7 +95,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 @dynamo_skip_frame
 def dynamo_is_tracing() -> bool:
     """For real Python that dynamo runs while it traces, where `is_compiling` is for the code that it traces."""
-    return getattr(_dynamo_state, "compile_context", None) is not None
+    return _dynamo_state.__dict__.get("compile_context") is not None  # getattr would raise and catch, on every step
 
 
 def is_being_traced() -> bool:

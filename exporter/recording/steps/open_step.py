@@ -98,22 +98,27 @@ class OpenStep:
         while self._after_backward:
             with self._errors.guard("audit"):
                 self._after_backward.pop(0)()
-        kind = (
-            StepKind.WARM_UP if warm_up or self.warms_up else StepKind.PROFILED if self.is_profiled else StepKind.STEADY
-        )
-        record = StepRecord(
-            self.calls,
-            self._trainer_losses or self._model_losses,
-            user_counts,
-            run_info,
-            StepKind.INCOMPLETE if self.incomplete and user_counts is None else kind,
-            self._sampler.compute.on,
-            auxiliary_losses=self._auxiliary_losses,
-            skipped=self.skipped,
-        )
-        self._auxiliary_losses, self.skipped = (), None
-        self.calls, self.eval_mode_calls, self._model_losses, self._trainer_losses = [], [], [], []
+        if self.incomplete and user_counts is None:
+            kind = StepKind.INCOMPLETE
+        elif warm_up or self.warms_up:
+            kind = StepKind.WARM_UP
+        else:
+            kind = StepKind.PROFILED if self.is_profiled else StepKind.STEADY
+        losses = self._trainer_losses or self._model_losses
+        record = StepRecord(self.calls, losses, user_counts, run_info, kind, self._sampler.compute.on)
+        record.auxiliary_losses = self._auxiliary_losses
+        record.skipped = self.skipped
+        self.calls = []
+        self.eval_mode_calls = []
+        self._model_losses = []
+        self._trainer_losses = []
+        self._auxiliary_losses = ()
+        self.skipped = None
         self.saw_model_call = self.sees_model_call
-        self.ran_backward = self.incomplete = self.warms_up = self.has_plain_forward = self.sees_model_call = False
+        self.sees_model_call = False
+        self.has_plain_forward = False
+        self.ran_backward = False
+        self.incomplete = False
+        self.warms_up = False
         self.is_profiled = False
         return record

@@ -26,8 +26,9 @@ class Detail:
 
     def learn_cost(self) -> None:
         # It rises slowly, since one measurement may have been interrupted by another thread.
-        measured, self._charged_seconds = FULL_COST_FACTOR * self._charged_seconds, 0.0
-        self.cost_seconds = min(measured, 2 * self.cost_seconds or measured)
+        measured = FULL_COST_FACTOR * self._charged_seconds
+        self._charged_seconds = 0.0
+        self.cost_seconds = min(measured, 2 * self.cost_seconds) if self.cost_seconds else measured
 
 
 class Sampler:

@@ -16,6 +16,7 @@ from .host_buffers import HostBuffer, PinnedBuffers, copy_on_host
 MAX_EVENTS = 2048
 MAX_STAGED_MARKS = 16_384
 MAX_COPIED_BYTES = 14 * 2**20  # on their way from the device at one time
+_LEAST_COPIED_BYTES = MAX_COPIED_BYTES // MAX_EVENTS  # that a copy counts as, which bounds their number too
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 Convert = Callable[..., Any]
@@ -99,6 +100,11 @@ class _Stamp:
     copies: list[_PendingCopy]
     other_events: list[Any]  # that follow the copies made on other streams
 
+    def has_happened(self) -> bool:
+        if not self.event.query():
+            return False
+        return not self.other_events or all(event.query() for event in self.other_events)
+
 
 class DeviceTimeline(HostTimeline):
     """The timeline of a device that runs behind the host, such as a GPU: each mark is an event in its queue.
@@ -110,8 +116,11 @@ class DeviceTimeline(HostTimeline):
 
     def __init__(self, marks: deque[Mark], device: torch.device, bytes_read: int = 0) -> None:
         super().__init__(marks, bytes_read)
-        self._hand_on, self._device, self._api = marks.append, device, getattr(torch, device.type)
-        self.put, self.put_late = self._stage, self._stage_without_event
+        self._hand_on = marks.append
+        self._device = device
+        self._api = getattr(torch, device.type)
+        self.put = self._stage
+        self.put_late = self._stage_without_event
         self.capturing = private_api.capture_check(self._api)
         self._current_stream = private_api.stream_lookup(self._api)
         self.own_streams = set()
@@ -132,7 +141,8 @@ class DeviceTimeline(HostTimeline):
             self._lost_marks = True
             return
         if self._lost_marks and (step := mark[2]) is not None:
-            mark, self._lost_marks = (mark[0], mark[1], replace(step, kind=StepKind.INCOMPLETE)), False
+            mark = mark[0], mark[1], replace(step, kind=StepKind.INCOMPLETE)
+            self._lost_marks = False
         self._marks.append(mark)
         self._staged_marks += 1
 
@@ -154,9 +164,12 @@ class DeviceTimeline(HostTimeline):
     def _stamp(self, host_seconds: float, most_events: int) -> None:
         if len(self._stamps) >= most_events:
             self.poll()
-        if len(self._stamps) >= most_events or self.capturing():
+            if len(self._stamps) >= most_events:
+                return
+        if self.capturing():
             return
-        stream, others = self._current_stream(self._device), []
+        stream = self._current_stream(self._device)
+        others = []
         self.own_streams.add(stream.stream_id)
         for copy in self._copies:
             for other in copy.streams:
@@ -164,26 +177,28 @@ class DeviceTimeline(HostTimeline):
                     others.append(other.record_event())
         event = self._spare_events.pop() if self._spare_events else self._api.Event(enable_timing=True)
         event.record(stream)
-        stamp, self._marks, self._copies = _Stamp(event, host_seconds, self._marks, self._copies, others), [], []
+        stamp = _Stamp(event, host_seconds, self._marks, self._copies, others)
+        self._marks = []
+        self._copies = []
         self._stamps.append(stamp)
 
     @private_api.unobserved
     def read(self, convert: Convert, *tensors: torch.Tensor | None) -> Reading:
         if private_api.in_function_transform():
             return cast(Reading, private_api.outside_transforms(self.read, convert, *tensors))
-        reading, least = Reading(), MAX_COPIED_BYTES // MAX_EVENTS  # which bounds the number of copies too
+        reading = Reading()
         if self.capturing():
             return reading
         if self._copied_bytes > MAX_COPIED_BYTES // 8:  # in a step with many forwards and few marks
             self._stamp(perf_counter(), MAX_EVENTS // 2)
             self.poll()
-        copy = _PendingCopy(reading, convert, [], [], least)
+        copy = _PendingCopy(reading, convert, [], [], _LEAST_COPIED_BYTES)
         for tensor in tensors:
             if tensor is None:
                 copy.buffers.append(None)
             elif type(tensor) not in _PLAIN or self._copied_bytes >= MAX_COPIED_BYTES:
                 return reading
-            elif (device := tensor.device).type == self._device.type:
+            elif (device := tensor.device) == self._device or device.type == self._device.type:  # a type is slow to get
                 copy.nbytes += tensor.nbytes
                 copy.streams.append(self._current_stream(device))
                 copy.buffers.append(self._pinned.begin_copy(tensor))
@@ -204,8 +219,9 @@ class DeviceTimeline(HostTimeline):
 
     def _complete(self, copy: _PendingCopy) -> None:
         self._fill(copy.reading, copy.convert, [buffer and buffer.values() for buffer in copy.buffers])
-        for buffer in filter(None, copy.buffers):
-            self._pinned.give_back(buffer)
+        for buffer in copy.buffers:
+            if buffer is not None:
+                self._pinned.give_back(buffer)
 
     @private_api.unobserved
     def poll(self) -> None:
@@ -214,9 +230,11 @@ class DeviceTimeline(HostTimeline):
             return
         try:
             self._polling = True
-            while stamps and (stamp := stamps[0]).event.query() and all(each.query() for each in stamp.other_events):
+            while stamps and stamps[0].has_happened():
+                stamp = stamps[0]
                 while stamp.copies:
-                    self._copied_bytes -= (copy := stamp.copies.pop(0)).nbytes
+                    copy = stamp.copies.pop(0)
+                    self._copied_bytes -= copy.nbytes
                     self._complete(copy)
                 self._time_marks(stamps.popleft())
         finally:
@@ -224,7 +242,8 @@ class DeviceTimeline(HostTimeline):
 
     def _time_marks(self, stamp: _Stamp) -> None:
         """Marks that had no event of their own share the device's time as they shared the host's."""
-        marks, stamp.marks, before = stamp.marks, [], self._done
+        marks, before = stamp.marks, self._done
+        stamp.marks = []
         self._staged_marks -= len(marks)
         if before is None:
             began = host_began = marks[0][0] if marks else stamp.host_seconds
@@ -233,17 +252,23 @@ class DeviceTimeline(HostTimeline):
             began, host_began = self._done_seconds, before.host_seconds
             elapsed = before.event.elapsed_time(stamp.event) / 1000
             if elapsed < 0:  # it was on another stream, which ran ahead
-                stamp.event, before.event, elapsed = before.event, stamp.event, 0.0
+                stamp.event, before.event = before.event, stamp.event
+                elapsed = 0.0
             self._spare_events.append(before.event)
-        self._done, self._done_seconds = stamp, began + elapsed
+        self._done = stamp
+        self._done_seconds = began + elapsed
         host_elapsed = stamp.host_seconds - host_began
-        lag, lags = self._done_seconds - stamp.host_seconds, self._lags
-        self._lags = lags = (min(lags[0], lag), max(lags[1], lag)) if lags else (lag, lag)
-        for seconds, phase, step in marks:
+        lag = self._done_seconds - stamp.host_seconds
+        lags = (lag, lag) if self._lags is None else (min(self._lags[0], lag), max(self._lags[1], lag))
+        self._lags = lags
+        for seconds, kind, step in marks:
             if step is not None:
-                step.device_lag, self._lags = lags, None
-            share = max(0.0, seconds - host_began) / host_elapsed if host_elapsed > 0 else 1.0
-            self._hand_on((began + elapsed * share, phase, step))
+                step.device_lag = lags
+                self._lags = None
+            if seconds >= stamp.host_seconds or host_elapsed <= 0:
+                self._hand_on((self._done_seconds, kind, step))
+            else:
+                self._hand_on((began + elapsed * max(0.0, seconds - host_began) / host_elapsed, kind, step))
 
     def idle(self) -> bool:
         return not self.capturing() and bool(self._current_stream(self._device).query())
