@@ -121,7 +121,8 @@ class LiveAgent(ServingAgent):
         numbers = self.runs.numbers(run)
         if numbers.get("implausible"):
             self.errors.warn("implausible", IMPLAUSIBLE.format(numbers["mfu"]))
-        seen, self._recompilations_seen = self._recompilations_seen, compilations()[1]
+        seen = self._recompilations_seen
+        self._recompilations_seen = compilations()[1]
         self._recompilations += max(0, self._recompilations_seen - seen)  # resetting dynamo resets its count
         gpus, process = self._sensors.latest()
         return numbers | {

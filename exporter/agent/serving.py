@@ -110,6 +110,7 @@ class ServingAgent(Agent):
 
     def abandon(self) -> None:
         """In a forked child, which has none of the threads, and must neither hold the port nor count."""
-        sinks, self._sinks = self._sinks, []
+        sinks = self._sinks
+        self._sinks = []
         for sink in sinks:
             sink.abandon()

@@ -75,7 +75,7 @@ def failure_snapshots(failures: Mapping[int, Any], handover: LastScrape) -> list
             handover.world_size,
             "failed",
             failure=cause if rank in culprits else "torchrun",
-            failure_timestamp=first.timestamp - NOTICE_SECONDS * (rank in culprits),
+            failure_timestamp=first.timestamp - (NOTICE_SECONDS if rank in culprits else 0),
         )
         for rank in sorted({*handover.running, *culprits})
     ]

@@ -57,7 +57,9 @@ class _Standby:
     """Serves `starting`, or `idle` for a process that seems to have other work than training."""
 
     def __init__(self, settings: Settings, identity: Identity, token: str, scrapes: Sequence[Any] | None) -> None:
-        self._errors, self._lock, self._is_over = _Unspoken(), threading.RLock(), False
+        self._errors = _Unspoken()
+        self._lock = threading.RLock()
+        self._is_over = False
         self.snapshot = Snapshot(identity.run, identity.rank, identity.world_size, "starting")
         self.change(devices=0 if _slurm_gave_no_gpu() else None)
         source = Source(
@@ -74,7 +76,9 @@ class _Standby:
             threading.Thread(target=self._run, args=[self._listener], name="mfu-exporter-standby", daemon=True).start()
 
     def _run(self, listener: socket.socket) -> None:
-        poller, began, ran_a_model = select.poll(), monotonic(), False
+        poller = select.poll()
+        began = monotonic()
+        ran_a_model = False
         poller.register(listener, select.POLLIN)
         with listener, self._errors.guard("serving"):
             while not self._is_over:

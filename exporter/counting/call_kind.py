@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from ..flops.cost import Batch, CostModel
 from .audit.verdict import AGREEMENT, MAX_DOUBT, Verdict, executed_flops, from_observation, judge
-from .cost_history import CostHistory, Sample, Sizes
+from .cost_history import CostHistory, MeasuredCall, Sizes
 from .measurement import Measurement, batch_of
 
 RECHECKS = 3  # after a surprise, calls are measured until this many have been predicted
@@ -143,11 +143,11 @@ class CallKind:
         if not self._history.samples and not self._has_prior:
             # A cost must repeat before it can be trusted not to depend on the data.
             self.rechecks = EAGER_SAMPLES if measurement.audit and measurement.audit.found.sized_by_values else 1
-        self._learn(Sample(sizes, nodes, verdict.cost, batch, shapes), in_force.cost)
+        self._learn(MeasuredCall(sizes, nodes, verdict.cost, batch, shapes), in_force.cost)
         self._failure, self._remark = None, verdict.remark or self._remark
         return Price(verdict.cost, verdict.remark), ratio
 
-    def _learn(self, sample: Sample, in_force: CostModel | None) -> None:
+    def _learn(self, sample: MeasuredCall, in_force: CostModel | None) -> None:
         # Calls that look the same and differ at all depend on their data, and two of them say little of the rest.
         is_known = self._history.knows(sample.sizes) and len(self._history.samples) < EAGER_SAMPLES
         is_right = in_force is not None and sample.error_of(in_force) <= (
@@ -177,7 +177,9 @@ class CallKind:
                 predicted, remark = replace(predicted, source="trace"), ""  # the audit has seen those, or corrects them
             verdict = judge(predicted, seen, facts, batch, measurement.trace_read_the_masks)
             self.needs_audit |= verdict.cost is not predicted
-            return replace(verdict, remark=verdict.remark or remark * (verdict.cost is predicted)), predicted
+            if not verdict.remark and verdict.cost is predicted:
+                verdict = replace(verdict, remark=remark)
+            return verdict, predicted
         verdict = from_observation(seen, measurement.blank, facts, batch)
         self.needs_audit = True
         if verdict.cost is None and in_force is not None and judge(in_force, seen, facts, batch).cost is not None:

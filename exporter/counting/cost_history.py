@@ -26,7 +26,7 @@ def _flops(cost: CostModel, batch: Batch) -> float:
 
 
 @dataclass(eq=False)
-class Sample:
+class MeasuredCall:
     """One measured call."""
 
     sizes: Sizes
@@ -34,7 +34,7 @@ class Sample:
     cost: CostModel
     batch: Batch  # as it ran
     shapes: Batch  # the same, as far as its shapes tell
-    errors: dict["Sample", float] = field(default_factory=dict)  # of its cost on the batch of each other sample
+    errors: dict["MeasuredCall", float] = field(default_factory=dict)  # of its cost on the batch of each other sample
 
     @cached_property
     def flops_by_shapes(self) -> float:
@@ -44,7 +44,7 @@ class Sample:
         truth, predicted = _flops(self.cost, self.batch), _flops(cost, self.batch)
         return abs(predicted - truth) / truth if truth else float(bool(predicted))
 
-    def error_on(self, other: "Sample") -> float:
+    def error_on(self, other: "MeasuredCall") -> float:
         if other not in self.errors:
             self.errors[other] = other.error_of(self.cost)
         return self.errors[other]
@@ -74,12 +74,12 @@ class CostHistory:
     """The measured calls of one kind."""
 
     def __init__(self) -> None:
-        self.samples: list[Sample] = []
+        self.samples: list[MeasuredCall] = []
         self.noise = 0.0  # by how much calls that looked the same have differed
         self.nodes_are_idle = False  # calls with other numbers of nodes have cost the same
         self.follows_nodes = False  # ... or have not
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: MeasuredCall) -> None:
         latest = [*self.samples[1 - SETTLING_SAMPLES :], sample]
         earlier = [each for each in self.samples[: 1 - SETTLING_SAMPLES] if self._is_twin(each, sample)]
         is_steady = len(latest) == SETTLING_SAMPLES and all(sample.error_on(each) < _SAME for each in latest)
@@ -87,7 +87,7 @@ class CostHistory:
             self.samples = latest
         else:
             self.samples = [*self.samples[1 - MAX_SAMPLES :], sample]
-        twins = defaultdict[object, list[Sample]](list)
+        twins = defaultdict[object, list[MeasuredCall]](list)
         for each in self.samples:
             each.errors = {other: error for other, error in each.errors.items() if other in self.samples}
             twins[each.sizes, each.nodes].append(each)
@@ -97,11 +97,11 @@ class CostHistory:
         self.nodes_are_idle, self.follows_nodes = nodes_vary and is_lawful, nodes_vary and not is_lawful
 
     @staticmethod
-    def _is_twin(one: Sample, other: Sample) -> bool:
+    def _is_twin(one: MeasuredCall, other: MeasuredCall) -> bool:
         return (one.sizes, one.nodes) == (other.sizes, other.nodes)
 
     @staticmethod
-    def _best_law(samples: list[Sample]) -> tuple[CostModel, float]:
+    def _best_law(samples: list[MeasuredCall]) -> tuple[CostModel, float]:
         """The sample's cost that best predicts the others, and its worst error."""
         errors = [(max(map(each.error_on, samples)), each.cost) for each in reversed(samples)]
         error, cost = min(errors, key=lambda pair: pair[0])
@@ -143,7 +143,7 @@ class CostHistory:
             if (fitted := self._by_fit(sizes, nodes if counts_nodes else None, shapes)) is not None:
                 yield fitted
 
-    def _by_law(self, samples: list[Sample], sizes: Sizes) -> Prediction:
+    def _by_law(self, samples: list[MeasuredCall], sizes: Sizes) -> Prediction:
         """One sample's terms hold for the sizes that have been varied among those that they predict."""
         cost, error = self._best_law(samples)
         logs = _logs([*(each.sizes for each in samples), sizes])

@@ -68,6 +68,14 @@ class KnownCall:
     by_nodes: dict[int, CallCost] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class _Prior:
+    """What is known of a call's cost before it has been measured."""
+
+    known_cost: CostModel | None  # the user's figure or the formula
+    size_only_cost: CostModel  # the model's sizes, and what the shapes of its weights suggest
+
+
 class CostResolver:
     """Chooses and caches the FLOP cost of one module's forwards. It keeps no part of the model alive.
 
@@ -141,7 +149,8 @@ class CostResolver:
         if len(self._ledgers) >= MAX_KINDS:
             self._ledgers.clear()
             self._reads_words = False
-        is_new = (key := (signature.kind, signature.words * self._reads_words)) not in self._ledgers
+        key = signature.kind, signature.words if self._reads_words else ()
+        is_new = key not in self._ledgers
         if is_new and any(nn.parameter.is_lazy(parameter) for parameter in parameters_of(root)):
             return KnownCall(_Ledger(), signature.sizes, {}), None
         ledger = self._ledgers.setdefault(key, _Ledger())
@@ -149,19 +158,20 @@ class CostResolver:
         known = KnownCall(ledger, signature.sizes, batch_of(inputs, by_shapes_alone=True), signature.scalars)
         audits, traces = self._ways_to_measure(known, compiled, captured)
         if inputs and (is_new or audits or traces):
-            ledger.kind.prior, blank = self._prior(root, inputs, needs_gradient=bool(signature.kind[0]))
-            if (prior := ledger.kind.prior) is not ZERO_COST:
+            prior = self._prior(root, inputs, needs_gradient=bool(signature.kind[0]))
+            ledger.kind.prior = prior.known_cost
+            if prior.known_cost is not ZERO_COST:
                 reader = masks(inputs[0].rows)
                 measurement = Measurement(
-                    self._call_cost(ledger, Price(prior)),
+                    self._call_cost(ledger, Price(prior.known_cost)),
                     inputs,
                     weakref.ref(root),
                     facts_of(root, self._layout),
-                    prior,
-                    blank,
+                    prior.known_cost,
+                    prior.size_only_cost,
                     self._auditor,
                     Audit(inputs) if audits else None,
-                    self._tracer(root, inputs, arguments, reader) if traces and prior is None else None,
+                    self._tracer(root, inputs, arguments, reader) if traces and prior.known_cost is None else None,
                     reader,
                     is_backbone,
                 )
@@ -183,20 +193,17 @@ class CostResolver:
         can_trace = not compiled and kind.prior is None and self._has_traces_left()
         return audits, can_trace and (audits or not kind.needs_audit)
 
-    def _prior(
-        self, root: nn.Module, inputs: tuple[BatchInput, ...], needs_gradient: bool
-    ) -> tuple[CostModel | None, CostModel]:
-        """The user's figure or the formula, and a cost with the model's sizes and what its weights' shapes suggest."""
+    def _prior(self, root: nn.Module, inputs: tuple[BatchInput, ...], needs_gradient: bool) -> _Prior:
         streams = [item.stream for item in inputs]
         if given := given_cost(root, streams, self._settings):
             once_a_step = self._settings.flops_per_token is not None and not self._applies_flops_per_token
-            return ZERO_COST if once_a_step else given, given
+            return _Prior(ZERO_COST if once_a_step else given, given)
         if TEXT in streams and (own := libraries.formula(private_api.uncompiled(root))) is not None:
-            return own, replace(own, source="estimate")
+            return _Prior(own, replace(own, source="estimate"))
         tree = ModuleTreeCounter(root, streams, known_architecture(root), needs_gradient, self._layout.tensor)
         cost = tree.cost_model()
         blank = CostModel(cost.terms if cost else (), "estimate", tree.embedding_weights, round(tree.core_parameters))
-        return cost if cost and cost.source == "formula" else None, blank
+        return _Prior(cost if cost and cost.source == "formula" else None, blank)
 
     def _has_traces_left(self) -> bool:
         within_limits = self._traces < MAX_TRACES or self._traced_products < MAX_TRACED_PRODUCTS

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class AllocatorWatch:
-    """Its figures never fall, though trainers reset torch's own.
+    """The allocator's peak and its retries. They never fall, though trainers reset torch's own.
 
     Only the training thread asks, since that thread can hold the allocator's lock for as long as the device is busy.
     """

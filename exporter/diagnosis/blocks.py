@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from ..core.evidence import AWAITING_RANKS, COMPILING
 from ..core.phases import PAUSE_PHASES
 from ..core.records import IntervalRecord
-from .stacks import Sample
+from .stacks import StackSample
 
-Looks = Counter[tuple[Sample, int]]  # how many samples were taken, by what each saw and its weight
+Looks = Counter[tuple[StackSample, int]]  # how many samples were taken, by what each saw and its weight
 
 
 @dataclass(slots=True)
@@ -24,7 +24,7 @@ class Block:
     timed: float = 0.0  # the wall time of those
     lag: tuple[float, float] | None = None  # as that of a step
     phase_seconds: dict[str, float] = field(default_factory=dict)
-    samples: Counter[Sample] = field(default_factory=Counter)  # each weighed by the time that it stands for
+    samples: Counter[StackSample] = field(default_factory=Counter)  # each weighed by the time that it stands for
     squared_weights: int = 0
 
     @classmethod

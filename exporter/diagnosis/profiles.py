@@ -78,7 +78,7 @@ class Profiles:
         self._order = self._reading = None
         if reading is None:
             return {"problem": order.problem}
-        outcome = reading.answer(LAST_READING_SECONDS * is_last)
+        outcome = reading.answer(LAST_READING_SECONDS if is_last else 0)
         if "profile" in outcome and outcome["profile"]["device"] == "CPU" and self._profiler.device.type != "cpu":
             return {"problem": "the device's tracer gave no kernels. Another tool may hold it, or it may be missing"}
         return outcome | {"trace": str(reading.packed)}

@@ -44,7 +44,7 @@ _TORCH_MODULES = {
 }
 
 
-class Sample(NamedTuple):
+class StackSample(NamedTuple):
     """One look at the stack. A location reads `train.py:88 upload`."""
 
     own: str | None  # the innermost line of the user's own code
@@ -99,7 +99,7 @@ class StackReader:
     def __init__(self) -> None:
         self._origins: dict[str, Origin] = {}
 
-    def sample(self, thread: int, in_backward: bool, is_waiting: bool, has_device: bool) -> Sample | None:
+    def sample(self, thread: int, in_backward: bool, is_waiting: bool, has_device: bool) -> StackSample | None:
         """None if the thread runs no Python. `is_waiting` is for other ranks, as far as the recorder knows."""
         activity, library, origins = AWAITING_RANKS if is_waiting else None, None, self._origins
         if len(origins) > MAX_KNOWN_FILES:
@@ -116,10 +116,10 @@ class StackReader:
             elif activity is None and origin is not Origin.AGENT:
                 activity = AWAITING_DEVICE if has_device and _asks_device(frame) else RUNNING
             if origin is Origin.OWN:
-                return Sample(_location_of(frame), library, activity or RUNNING)
+                return StackSample(_location_of(frame), library, activity or RUNNING)
             if origin is Origin.LIBRARY and library is None:
                 library = _location_of(frame)
-        return Sample(None, library, activity) if activity else None
+        return StackSample(None, library, activity) if activity else None
 
 
 def stack_text(thread: int, in_backward: bool) -> str:

@@ -6,7 +6,7 @@ from ..core.evidence import AWAITING_RANKS, COMPILING, RUNNING, Stall
 from ..core.phases import STATE_PHASES
 from ..runtime.errors import ErrorReporter
 from ..torch_compat.process_groups import collective_counts
-from .stacks import Sample
+from .stacks import StackSample
 
 GRACE_SECONDS = 30.0
 PAUSE_SECONDS = 600.0  # more, for an evaluation, a checkpoint, a rollout or a compilation
@@ -23,16 +23,16 @@ class StallDetector:
         self._logged: set[str | None] = set()
         self._was_logged = False  # the stall in progress
 
-    def note_progress(self, sample: Sample | None) -> None:
+    def note_progress(self, sample: StackSample | None) -> None:
         self._has_own_code |= sample is not None and sample.own is not None
         self._was_logged = False
 
-    def judge(self, quiet_seconds: float, usual_seconds: float, state: str, sample: Sample | None) -> Stall | None:
+    def judge(self, quiet_seconds: float, usual_seconds: float, state: str, sample: StackSample | None) -> Stall | None:
         """`usual_seconds` is how long the steps that are under way may take."""
         if sample is None or (self._has_own_code and sample.own is None):  # such as a notebook between its cells
             return None
         is_pause = sample.activity == COMPILING or (state in STATE_PHASES and sample.activity != AWAITING_RANKS)
-        if quiet_seconds < GRACE_SECONDS + usual_seconds + PAUSE_SECONDS * is_pause:
+        if quiet_seconds < GRACE_SECONDS + usual_seconds + (PAUSE_SECONDS if is_pause else 0):
             return None
         collectives = {}
         with self._errors.guard("diagnosis"):

@@ -33,7 +33,7 @@ def new_trace_path(rank: int) -> Path:
 
 
 class TraceReading:
-    """Its answer goes to a file, since a forked loader could hold a pipe open."""
+    """The process that analyses one trace. It answers in a file, since a forked loader could hold a pipe open."""
 
     def __init__(self, trace: Path) -> None:
         self._trace, self.packed = trace, trace.with_suffix(".json.gz")

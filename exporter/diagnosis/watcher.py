@@ -23,7 +23,7 @@ from .pace import PaceHistory
 from .profile_channel import ProfileListener
 from .profiles import Profiles
 from .slowdown import Comparison
-from .stacks import Sample, StackReader, stack_text
+from .stacks import StackReader, StackSample, stack_text
 from .stalls import GRACE_SECONDS, StallDetector
 
 SAMPLE_SECONDS = 0.2  # on average
@@ -52,7 +52,7 @@ class Watcher:
         self._stalls = StallDetector(errors, rank, self._stack_text if settings.locations else None)
         self._intervals: deque[IntervalRecord] = deque(maxlen=MAX_WAITING)
         self._samples: deque[tuple[int, Looks]] = deque(maxlen=MAX_WAITING)  # by the steps ended before
-        self._last_sample: Sample | None = None
+        self._last_sample: StackSample | None = None
         self._steps_accounted, self._warm_up_seconds = 0, 0.0
         self._comparison: Comparison | None = None
         self._slowdown: Slowdown | None = None
@@ -115,7 +115,7 @@ class Watcher:
                 self._errors.report("diagnosis", error)
                 sample_at = max(sample_at, perf_counter() + period)
 
-    def _look(self) -> Sample | None:
+    def _look(self) -> StackSample | None:
         recorder, phases = self._recorder, self._recorder.phases
         has_device = recorder.profiler.device.type != "cpu"
         return self._stacks.sample(phases.thread, phases.current == "backward", recorder.waits.waiting, has_device)

@@ -7,13 +7,13 @@ from typing import Any
 from .config import ConfigView
 from .layers import (
     Attention,
-    Block,
+    BlockSizer,
     Experts,
     Flag,
+    LayerTest,
     Mamba2,
     Mlp,
     PerLayerChoice,
-    Rule,
     always,
     gated_delta_net,
     indexer,
@@ -27,7 +27,7 @@ from .layers import (
 class Family:
     """How the models of one `model_type` are built."""
 
-    blocks: tuple[Block, ...]  # of one layer
+    blocks: tuple[BlockSizer, ...]  # of one layer
     norms: int = 2  # in one layer
     norm_bias: bool = False
     lookups: tuple[str, ...] = ()  # fields that size the embedding tables other than the tokens'
@@ -35,7 +35,7 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
-def all_but_every(name: str, period: int) -> Rule:
+def all_but_every(name: str, period: int) -> LayerTest:
     return lambda fields, layer: (layer + 1) % fields.size(name, period) != 0
 
 
@@ -81,7 +81,7 @@ def linear_layer(fields: ConfigView, layer: int) -> bool:
     return listed == "linear_attention" if listed else all_but_every("full_attention_interval", 4)(fields, layer)
 
 
-def layer_is(*names: str) -> Rule:
+def layer_is(*names: str) -> LayerTest:
     """For Nemotron-H, whose layers are named in a list or spelt in a string, a letter each."""
 
     def rule(fields: ConfigView, layer: int) -> bool:

@@ -33,8 +33,8 @@ class SizedBlock:
         return self.weights + self.vectors + self.idle
 
 
-Block = Callable[[ConfigView, int], list[SizedBlock]]
-Rule = Callable[[ConfigView, int], bool]
+BlockSizer = Callable[[ConfigView, int], list[SizedBlock]]
+LayerTest = Callable[[ConfigView, int], bool]
 Flag = str | bool  # the config field that decides, or the answer
 
 
@@ -67,8 +67,8 @@ class Attention:
     gated: bool = False
     sinks: bool = False
     causal: Flag = True
-    sliding: Rule = never  # which layers have a window, when the config lists no layer_types
-    chunked: Rule = never  # ... and which attend within chunks
+    sliding: LayerTest = never  # which layers have a window, when the config lists no layer_types
+    chunked: LayerTest = never  # ... and which attend within chunks
 
     def __call__(self, fields: ConfigView, layer: int) -> list[SizedBlock]:
         hidden, heads = fields.hidden, fields.size("num_attention_heads")
@@ -204,9 +204,9 @@ class Mamba2:
 class PerLayerChoice:
     """One of two blocks, chosen for each layer by a rule."""
 
-    rule: Rule
-    then: Block
-    otherwise: Block
+    rule: LayerTest
+    then: BlockSizer
+    otherwise: BlockSizer
 
     def __call__(self, fields: ConfigView, layer: int) -> list[SizedBlock]:
         return (self.then if self.rule(fields, layer) else self.otherwise)(fields, layer)

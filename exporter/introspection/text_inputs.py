@@ -23,7 +23,7 @@ _PLAIN_TEXT = frozenset(
     ("input_ids", "attention_mask", "labels", "token_type_ids", "use_cache", "return_dict", "num_items_in_batch")
 )
 
-Evidence = dict[str, Tensor]  # by what each tensor is taken for
+LengthClues = dict[str, Tensor]  # by what each tensor is taken for
 
 
 def _segments(own: Tensor, before: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def _segments_of_square_mask(mask: Tensor) -> Tensor:
     return _segments(own ^ marks_hidden, before ^ marks_hidden)
 
 
-def _mask(spec: InputSpec, arguments: Arguments, rows: int, width: int) -> Evidence:
+def _mask(spec: InputSpec, arguments: Arguments, rows: int, width: int) -> LengthClues:
     """In the shape of the batch. The name of an `unclear_mask` leaves open if it marks tokens or padding."""
     for name in ("attention_mask", *_UNCLEAR_MASKS):
         mask = arguments.get(name)
@@ -69,9 +69,9 @@ def _without_filler(ids: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
     return (tail & (positions == 0)).cumsum(1) == 0
 
 
-def _documents(spec: InputSpec, arguments: Arguments, tensor: Tensor, rows: int, width: int) -> Evidence:
+def _documents(spec: InputSpec, arguments: Arguments, tensor: Tensor, rows: int, width: int) -> LengthClues:
     """Under their usual names, or else any integers of the right shape, which their values must then bear out."""
-    found: Evidence = {}
+    found: LengthClues = {}
     positions, bounds = first_tensor(arguments, ("position_ids",)), first_tensor(arguments, _BOUNDS)
     if positions is not None and positions.ndim == 3 and len(positions) == 4:
         positions = positions[0]  # Qwen-VL puts the text positions before its three rotary ones
@@ -112,7 +112,7 @@ def _lengths(
 
 
 def _read_lengths(
-    spec: InputSpec, evidence: Evidence, ids: Tensor, rows: int, width: int, read: Read, context: int | None = None
+    spec: InputSpec, evidence: LengthClues, ids: Tensor, rows: int, width: int, read: Read, context: int | None = None
 ) -> Reading | None:
     if not any(kind.endswith("mask") for kind in evidence) and ids.ndim == 2 and ids.dtype in _INTEGERS:
         may_guess = spec.looks_for_padding > 0 and rows > 1 and ids.device.type != "meta"

@@ -94,7 +94,8 @@ class Kineto:
         self._device = device
         on_device = None if device.type == "cpu" else device.type
         options: Any = torch.autograd.profiler.profile(use_kineto=True, record_shapes=True, use_device=on_device)
-        self._config, self._activities = options.config(), options.kineto_activities
+        self._config = options.config()
+        self._activities = options.kineto_activities
         self._is_prepared = False
 
     def _on_device(self) -> AbstractContextManager[object]:

@@ -24,7 +24,9 @@ class _NotForSubclasses:
     """A wrapper of a C++ method. In a Python subclass, C++ would take it for an override and call it without end."""
 
     def __init__(self, owner: type, original: Any, wrapper: Callable[..., Any]) -> None:
-        self._owner, self._original, self._wrapper = owner, original, wrapper
+        self._owner = owner
+        self._original = original
+        self._wrapper = wrapper
 
     def __get__(self, instance: object, kind: type | None = None) -> Any:
         return (self._wrapper if type(instance) is self._owner else self._original).__get__(instance, kind)
@@ -43,7 +45,8 @@ class Patcher:
         setattr(owner, name, replacement)
 
     def wrap(self, owner: Any, name: str, wrap: Wrap) -> None:
-        wrapper, own = wrap(getattr(owner, name)), vars(owner).get(name)
+        wrapper = wrap(getattr(owner, name))
+        own = vars(owner).get(name)
         is_bound_cpp = type(own).__name__ == "instancemethod"
         self.replace(owner, name, _NotForSubclasses(owner, own, wrapper) if is_bound_cpp else wrapper)
 
@@ -60,7 +63,8 @@ class Patcher:
         """A wrapper that someone else has wrapped since stays in place, so each must be harmless when idle."""
         while self._applied:
             applied = self._applied[-1]
-            owner, replacement = applied.owner(), applied.replacement()
+            owner = applied.owner()
+            replacement = applied.replacement()
             if owner is not None and replacement is not None and vars(owner).get(applied.name) is replacement:
                 if (before := getattr(replacement, _REPLACED)) is _INHERITED:
                     delattr(owner, applied.name)

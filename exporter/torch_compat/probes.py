@@ -78,7 +78,8 @@ def _profiler() -> bool:
 
 
 def _audit() -> bool:
-    log, weight = OperatorLog(), _weight()
+    log = OperatorLog()
+    weight = _weight()
     try:
         if not log.start():
             return True  # the program's own profiler is on, so only the names can be checked

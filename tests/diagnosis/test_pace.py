@@ -13,13 +13,13 @@ from exporter.diagnosis import watcher
 from exporter.diagnosis.blocks import Block
 from exporter.diagnosis.pace import PaceHistory
 from exporter.diagnosis.slowdown import Comparison
-from exporter.diagnosis.stacks import Sample
+from exporter.diagnosis.stacks import StackSample
 
 HEALTHY = {"train.py:10 forward": 0.35, "train.py:11 backward": 0.55, "train.py:12 update": 0.1}
 
 
 def at(location, activity=RUNNING):
-    return Sample(location, None, activity)
+    return StackSample(location, None, activity)
 
 
 class Run:
@@ -98,7 +98,7 @@ def test_a_line_that_grew_is_a_cause_only_if_the_device_fell_no_further_behind(l
 
 
 def test_under_a_trainer_the_librarys_line_stands_in_for_the_one_that_calls_it():
-    usual = {Sample("main.py:3 <module>", "modeling.py:5 forward", RUNNING): 1}
-    added = {Sample("main.py:3 <module>", "wandb.py:7 log", RUNNING): 0.5}
+    usual = {StackSample("main.py:3 <module>", "modeling.py:5 forward", RUNNING): 1}
+    added = {StackSample("main.py:3 <module>", "wandb.py:7 log", RUNNING): 0.5}
     found = Run().train(40, usual=usual).train(30, added, usual=usual).verdict()
     assert list(found["hotspots"]) == ["wandb.py:7 log"]

@@ -129,7 +129,8 @@ def _stand_by_in_rank(torch: Any) -> None:
 
 
 def _start_with_first_optimizer(module: Any) -> None:
-    original, tried = module.Optimizer.__init__, set()
+    original = module.Optimizer.__init__
+    tried = set()
     expect: Any = None  # once the agent has been started
 
     @functools.wraps(original)

@@ -109,7 +109,7 @@ def match(
             family.forward = _unseen_forward(family, inventory.matrices)
             forward += family.forward
         elif family.forward and not family.gradients and _is_opaque_attention(family.forward[0]):
-            family.gradients = 2 * len(family.forward) * _has_backward(family.forward[0], completed)
+            family.gradients = 2 * len(family.forward) if _has_backward(family.forward[0], completed) else 0
     return forward, families
 
 

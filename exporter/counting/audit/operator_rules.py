@@ -76,7 +76,7 @@ Work = Product | Attention | Convolution
 
 
 @dataclass(frozen=True)
-class Rule:
+class OperatorRule:
     """How to read one operator."""
 
     work: Callable[[list[Shape]], list[Work]]
@@ -122,22 +122,22 @@ def _recurrent_layer(shapes: list[Shape]) -> list[Work]:
 
 
 _PAIRS = (
-    (r"_?(mm|bmm|mv|int_mm|scaled_mm(_v2)?)", Rule(lambda shapes: _matrices(*shapes[:2]))),
-    (r"_?(addmm|baddbmm|addbmm|addmv)(_|_activation)?", Rule(lambda shapes: _matrices(*shapes[1:3]))),
-    (r"_(scaled_)?grouped_mm(_v2)?", Rule(_grouped)),
-    (r"_?convolution", Rule(lambda shapes: [Convolution(*shapes[:2])])),
-    (r"convolution_backward", Rule(lambda shapes: [Convolution(shapes[1], shapes[2], shapes[0])], 2)),
-    (r"_scaled_dot_product_\w+_backward", Rule(_attention(1, True), 2)),
-    (r"_scaled_dot_product_(?!attention_math)\w+", Rule(_attention(0, True))),
-    (r"_(flash|efficient|cudnn)_attention_backward", Rule(_attention(1, False), 2)),
-    (r"_(flash|efficient|cudnn)_attention_forward", Rule(_attention(0, False))),
-    (r"mkldnn_rnn_layer", Rule(_recurrent_layer)),
-    (r"mkldnn_rnn_layer_backward", Rule(_recurrent_layer, 2)),
+    (r"_?(mm|bmm|mv|int_mm|scaled_mm(_v2)?)", OperatorRule(lambda shapes: _matrices(*shapes[:2]))),
+    (r"_?(addmm|baddbmm|addbmm|addmv)(_|_activation)?", OperatorRule(lambda shapes: _matrices(*shapes[1:3]))),
+    (r"_(scaled_)?grouped_mm(_v2)?", OperatorRule(_grouped)),
+    (r"_?convolution", OperatorRule(lambda shapes: [Convolution(*shapes[:2])])),
+    (r"convolution_backward", OperatorRule(lambda shapes: [Convolution(shapes[1], shapes[2], shapes[0])], 2)),
+    (r"_scaled_dot_product_\w+_backward", OperatorRule(_attention(1, True), 2)),
+    (r"_scaled_dot_product_(?!attention_math)\w+", OperatorRule(_attention(0, True))),
+    (r"_(flash|efficient|cudnn)_attention_backward", OperatorRule(_attention(1, False), 2)),
+    (r"_(flash|efficient|cudnn)_attention_forward", OperatorRule(_attention(0, False))),
+    (r"mkldnn_rnn_layer", OperatorRule(_recurrent_layer)),
+    (r"mkldnn_rnn_layer_backward", OperatorRule(_recurrent_layer, 2)),
 )
 
 
-class _Rules(dict[str, Rule | None]):
-    def __missing__(self, name: str) -> Rule | None:
+class _Rules(dict[str, OperatorRule | None]):
+    def __missing__(self, name: str) -> OperatorRule | None:
         rule = next((rule for pattern, rule in _PAIRS if re.fullmatch(f"aten::{pattern}", name)), None)
         if name.startswith("aten::"):  # of which there are only so many
             self[name] = rule

@@ -74,7 +74,7 @@ class _Place:
 
 
 class LogReader:
-    """Adds one log to the sightings."""
+    """Adds what one log shows to a `ParsedLog`."""
 
     def __init__(self, found: ParsedLog, notes: list[Note], thread: int, sides: set[int], makes_graph: bool) -> None:
         """`sides` are the lengths of the batch. With `makes_graph`, backward itself ran with gradients on."""
@@ -115,7 +115,8 @@ class LogReader:
             number = self._latest_node = node.node_number if node.forward_thread == self._thread else -1
             self._found.nodes.add(number)
         before, is_custom = len(self._products), not node.name[-1].isdigit()  # torch's own end in a number
-        self.read(node.children, _Place(Pass.GRADIENT, number, self._pass * (is_custom and not self._makes_graph)))
+        custom_pass = self._pass if is_custom and not self._makes_graph else 0
+        self.read(node.children, _Place(Pass.GRADIENT, number, custom_pass))
         if is_custom and len(self._products) == before:
             self._found.opaque_nodes.add(number)
 
@@ -142,7 +143,7 @@ class LogReader:
 
     def _read_template(self, shapes: dict[str, Shape], place: _Place) -> None:
         if (products := template_kernels.products_of(shapes)) is not None:
-            self._products += [self._sighting(product, 0, place) for product in products]
+            self._products += [self._logged(product, 0, place) for product in products]
         elif (work := template_kernels.flex_attention_of(shapes)) is None:
             self._found.hidden_products = True
         elif "arg_DO" in shapes:
@@ -199,12 +200,12 @@ class LogReader:
             self.read(operator.children, place)  # autocast or a function transform has passed it on
             return
         for work in rule.work(operator.shapes):
-            self._products.append(self._sighting(work, rule.gradients, place))
+            self._products.append(self._logged(work, rule.gradients, place))
         # Those with gradients on are not its own workings, but the tangents of forward-mode differentiation.
         self.read([child for child in operator.children if RULES[child.name] and child.node_number >= 0], place)
 
     @staticmethod
-    def _sighting(work: Work, gradients: int, place: _Place) -> LoggedProduct:
+    def _logged(work: Work, gradients: int, place: _Place) -> LoggedProduct:
         seen = LoggedProduct(work, place.ran_in, place.note, node=place.node, custom_pass=place.custom_pass)
         note = place.note or Note()
         if gradients:

@@ -48,7 +48,7 @@ def _build_of(module: nn.Module) -> object:
 
 
 class WeightInventory:
-    """It keeps no part of the model alive."""
+    """The shapes of a model's weight matrices, by which to find products that an audit missed. It holds no weight."""
 
     def __init__(self, root: nn.Module, tensor_parallel: int) -> None:
         self.weights = Counter[Weight]()

@@ -22,7 +22,7 @@ class Matmul(NamedTuple):
     convolution: bool = False
 
 
-Rule = Callable[[tuple[Any, ...], dict[str, Any], Any], Iterator[Matmul]]
+FunctionRule = Callable[[tuple[Any, ...], dict[str, Any], Any], Iterator[Matmul]]
 
 
 def _operands(args: tuple[Any, ...], kwargs: dict[str, Any], *names: str) -> list[Any]:
@@ -131,7 +131,7 @@ def _tensordot(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> It
     yield Matmul(math.isqrt(left.numel() * right.numel() * result.numel()), (left,), (right,), tuple(result.shape))
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, FunctionRule] = {
     **dict.fromkeys(("matmul", "__matmul__", "linalg_matmul", "mm", "bmm", "mv", "_scaled_mm", "_int_mm"), _matmul),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm", "baddbmm_", "addmv"), _add_matmul),
     **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm", "grouped_mm", "grouped_mm_fallback"), _grouped),

@@ -48,7 +48,7 @@ class _Scope:
     module: nn.Module
     path: str
     source: Tensor | None  # its first input
-    layer: int  # see Seen.layer
+    layer: int  # see TracedMatmul.layer
     recurrent: bool
     products_before: int
     uncertain_before: int

@@ -56,7 +56,10 @@ class ModuleTreeCounter:
         input_needs_gradient: bool = False,
         tensor_parallel: int = 1,
     ) -> None:
-        self._root, self._streams, self._known, self._tensor = root, streams, known, tensor_parallel
+        self._root = root
+        self._streams = streams
+        self._known = known
+        self._tensor = tensor_parallel
         self._config = module_info.config_of(root)
         self._causal = module_info.predicts_next_token(root)
         self._head = module_info.output_head(root)
@@ -94,10 +97,11 @@ class ModuleTreeCounter:
         """None with images or sound, whose cost depends on sizes that only running the model shows."""
         if MEDIA in self._streams:
             return None
-        terms, source = merged(self._terms), "formula" if self.exact else "estimate"
+        terms = merged(self._terms)
+        source = "formula" if self.exact else "estimate"
         if self._tensor > 1 and self._known is not None and self.narrower_than_config:
             parts = [part for layer in self._layer_weights for part in self._known.layers[layer]]
-            terms = terms_of(parts + [self._known.head] * (self._head is not None))
+            terms = terms_of(parts if self._head is None else [*parts, self._known.head])
             source = "estimate" if self._frozen else "formula"
         elif self._tensor > 1 and self._known is None and not self._sliced:
             # Plain weights under tensor parallelism can only be this rank's slices.

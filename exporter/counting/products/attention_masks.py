@@ -83,10 +83,13 @@ def _fit(mask: MaskCounts, documents: Sequence[int], rows: int) -> Pattern:
     """The simplest pattern that keeps as many pairs as the mask does."""
     real = mask.sees_itself.astype(bool)  # padding is hidden, even from itself
     used = real if real.any() else mask.keys > 0
-    causal, most = not mask.sees_later[used].any(), int(mask.keys[used].max())
-    packed, copies = len(documents) > rows, rows / len(real)
+    causal = not mask.sees_later[used].any()
+    most = int(mask.keys[used].max())
+    packed = len(documents) > rows
+    copies = rows / len(real)
     by_row = [min(int(count) * mask.stride, mask.side) for count in real.sum(1)]
-    of_real, of_all = float(mask.keys[real].sum()) * mask.stride, float(mask.keys.sum()) * mask.stride
+    of_real = float(mask.keys[real].sum()) * mask.stride
+    of_all = float(mask.keys.sum()) * mask.stride
     # What the mask may be spanning: its lengths, its pairs, and whether that crosses documents.
     spans = [(documents, of_real * copies, False), (documents, of_all * copies, False)] if documents else []
     spans += [(by_row, of_real, packed), ([mask.side] * len(real), of_all, packed)]
@@ -118,7 +121,9 @@ class MaskReader:
     """Reads the masks of one forward. The device does the counting, and nothing waits for it."""
 
     def __init__(self, read: Read, rows: int, capturing: Callable[[], bool]) -> None:
-        self._read, self._rows, self._capturing = read, rows, capturing
+        self._read = read
+        self._rows = rows
+        self._capturing = capturing
         self._known: dict[int, tuple[weakref.ref[Any], Reading]] = {}  # by the id of a mask, which layers share
 
     def clue(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AttentionClue | None:
@@ -178,7 +183,8 @@ class MaskReader:
         """Where compiled code has fused the softmax, its result still shows the mask as zeros."""
         if not _is_square(weights):
             return None
-        heads, side = _by_row(weights, self._rows)[:, :_HEADS_READ], weights.shape[-1]
+        heads = _by_row(weights, self._rows)[:, :_HEADS_READ]
+        side = weights.shape[-1]
         counts = self._count(
             None, lambda queries: heads.index_select(2, queries).any(1), _HEADS_READ * len(heads), side, weights.device
         )

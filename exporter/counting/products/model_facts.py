@@ -11,7 +11,7 @@ from ...introspection.memo import modules_of, one_of_each_class
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """It holds no part of the model."""
+    """What pricing a model's products needs to know of it, without holding any part of it."""
 
     is_library_model: bool
     is_causal: bool  # for an attention that shows no pattern
@@ -24,7 +24,8 @@ class ModelFacts:
 
 
 def facts_of(root: nn.Module, layout: ParallelLayout) -> ModelFacts:
-    kinds, attention = one_of_each_class(root), module_info.attention_layers_of(root)
+    kinds = one_of_each_class(root)
+    attention = module_info.attention_layers_of(root)
     is_library_model = any(map(module_info.is_library_model, kinds))
     says_causal = not is_library_model and any(map(module_info.says_causal, modules_of(root)))
     return ModelFacts(

@@ -155,13 +155,15 @@ def _routed_shares(products: list[TracedMatmul], chosen: int) -> list[float]:
     They follow a router, which has an output for each of them. Each token fills `chosen` of their slots; if that is
     not known, as many as fit whole.
     """
-    shares, done = [1.0] * len(products), 0
+    shares = [1.0] * len(products)
+    done = 0
     for index, seen in enumerate(products):
         if seen.kind != "weight" or index < done or not seen.uses:
             continue
         earlier = [each for each in products[max(0, index - _ROUTER_REACH) : index] if each.kind == "weight"]
         if seen.stack > 1:
-            routers, done = [each for each in earlier if each.outputs == seen.stack and each.stack == 1], index + 1
+            routers = [each for each in earlier if each.outputs == seen.stack and each.stack == 1]
+            done = index + 1
         else:  # each expert is a module of its own, and they run one after another
             unlike = (
                 at for at in range(index, len(products)) if products[at].uses != seen.uses or products[at].stack > 1

@@ -42,7 +42,10 @@ class CompiledFunctionWatcher:
         self.running: _Call | None = None
         self._patches = Patcher()
         self._watch: object = None  # which silences an earlier wrapper that could not be taken out
-        self._forward, self._models, self._phases, self._errors = forward, models, phases, errors
+        self._forward = forward
+        self._models = models
+        self._phases = phases
+        self._errors = errors
 
     def look(self, on_switch: Callable[[bool], None]) -> None:
         """From now on, `on_switch` is called wherever dynamo is switched on or off, which FSDP does in each layer."""

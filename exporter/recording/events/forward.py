@@ -73,12 +73,20 @@ class ForwardRecorder:
         errors: ErrorReporter,
     ) -> None:
         self.threads: set[int] = set()  # that are in a forward, so the calls within it are not recorded
-        self._models, self._phases, self._step, self._losses, self._graphs = models, phases, step, losses, graphs
-        self._auditor, self._errors = auditor, errors
+        self._models = models
+        self._phases = phases
+        self._step = step
+        self._losses = losses
+        self._graphs = graphs
+        self._auditor = auditor
+        self._errors = errors
         self._nodes_made = counters.node_counter()
 
     def enter(self, token: ForwardToken) -> None:
-        module, tracked, phases, step = token.module, token.tracked, self._phases, self._step
+        module = token.module
+        tracked = token.tracked
+        phases = self._phases
+        step = self._step
         in_backward = private_api.graph_task_id() != -1
         # In backward it is a recomputation, unless the step has had no forward that it could repeat.
         if (in_backward and step.has_plain_forward) or private_api.is_being_traced():
@@ -127,7 +135,9 @@ class ForwardRecorder:
     def _call_of(self, token: ForwardToken, resolver: CostResolver) -> ForwardCall | None:
         """None if nothing in the call needs a gradient after all. Its cost is filled in as it is left."""
         resolver.follow_trainable_state()
-        text, read, spec = None, self._phases.timeline.read, resolver.spec
+        text = None
+        read = self._phases.timeline.read
+        spec = resolver.spec
         is_captured = self._graphs.capture is not None
         if not (token.args or spec.encoder_decoder or is_captured or private_api.in_function_transform()):
             text = read_plain_text(spec, token.kwargs, read)
@@ -185,7 +195,9 @@ class ForwardRecorder:
                         self._phases.switch(previous_phase)
 
     def _add_call(self, token: ForwardToken, call: ForwardCall, nodes: int, output: Any, returned: bool) -> None:
-        known, resolver, step = token.known, token.tracked.resolver, self._step
+        known = token.known
+        resolver = token.tracked.resolver
+        step = self._step
         if known is not None and resolver is not None:
             if token.measurement is not None:
                 call.call_cost = token.measurement.call_cost
@@ -210,7 +222,8 @@ class ForwardRecorder:
         self, call_cost: CallCost, spec: InputSpec, arguments: Arguments, in_eval_mode: bool
     ) -> None:
         """The graph's inputs now hold this replay's batch."""
-        timeline, spec.block_mask = self._phases.timeline, None
+        timeline = self._phases.timeline
+        spec.block_mask = None
         inputs, _ = batch_inputs.read_batch(spec, arguments, timeline.read)
         if in_eval_mode:
             self._step.add_eval_mode_call(ForwardCall(call_cost, inputs))

@@ -33,8 +33,15 @@ class GraphRecorder:
         profiler: StepProfiler,
         errors: ErrorReporter,
     ) -> None:
-        self._graphs, self._step, self._phases, self._waits = graphs, step, phases, waits
-        self._forward, self._models, self._boundary, self._run, self._errors = forward, models, boundary, run, errors
+        self._graphs = graphs
+        self._step = step
+        self._phases = phases
+        self._waits = waits
+        self._forward = forward
+        self._models = models
+        self._boundary = boundary
+        self._run = run
+        self._errors = errors
         self._profiler = profiler
 
     @dynamo_skip_recursive
@@ -58,7 +65,8 @@ class GraphRecorder:
     def enter_replay(self, graph: object) -> str | None:
         """Returns the phase to go back to, or None if the replay is no training or is part of something else."""
         try:
-            captured, phases = self._graphs.note_replay(graph), self._phases
+            captured = self._graphs.note_replay(graph)
+            phases = self._phases
             if captured is None or not captured.phase or phases.enclosing in INFERENCE_PHASES:
                 return None
             if get_ident() not in self._forward.threads and private_api.graph_task_id() == -1:

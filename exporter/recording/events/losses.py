@@ -33,14 +33,18 @@ class LossRecorder:
         self, step: OpenStep, phases: PhaseTracker, graphs: CapturedGraphs, run: RunInfoBuilder, detail: Detail
     ) -> None:
         self.detail = detail
-        self._step, self._phases, self._graphs, self._run = step, phases, graphs, run
+        self._step = step
+        self._phases = phases
+        self._graphs = graphs
+        self._run = run
 
     def on_output(self, module: nn.Module, output: Any, had_targets: bool, is_divided: bool) -> None:
         """With `is_divided`, by the whole step's tokens, the losses of the micro-batches add up."""
         if (loss := batch_inputs.loss_in(output, had_targets)) is None:
             return
         self._run.note_model_loss()
-        weight, balance = 1.0 if is_divided else None, batch_inputs.router_loss_in(output)
+        weight = 1.0 if is_divided else None
+        balance = batch_inputs.router_loss_in(output)
         factor = None if balance is None else module_info.router_loss_factor(module)
         if self._graphs.capture is None:
             self._add_model_loss(loss, weight, balance, factor)
@@ -74,7 +78,8 @@ class LossRecorder:
             self._step.add_trainer_loss(self._read(found))
 
     def _read(self, found: FoundLoss) -> Loss:
-        began, read = perf_counter(), self._phases.timeline.read
+        began = perf_counter()
+        read = self._phases.timeline.read
         reading = read(_mean, found.loss) if found.tokens is None else read(_per_token, found.loss, found.tokens)
         self.detail.charge(perf_counter() - began)
         return Loss(reading, found.weight)

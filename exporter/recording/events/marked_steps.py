@@ -27,8 +27,11 @@ class MarkedStepRecorder:
         backlog: Backlog,
         errors: ErrorReporter,
     ) -> None:
-        self._phases, self._models, self._boundary = phases, models, boundary
-        self._backlog, self._errors = backlog, errors
+        self._phases = phases
+        self._models = models
+        self._boundary = boundary
+        self._backlog = backlog
+        self._errors = errors
 
     @dynamo_skip_recursive
     def enter(self, seq_lens: Any, tokens: Any, flops: Any) -> tuple[bool, UserStepCounts | None]:

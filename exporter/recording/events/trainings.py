@@ -29,8 +29,11 @@ class TrainingRecorder:
         boundary: StepBoundary,
         errors: ErrorReporter,
     ) -> None:
-        self._accountant, self._step, self._phases = accountant, step, phases
-        self._boundary, self._errors = boundary, errors
+        self._accountant = accountant
+        self._step = step
+        self._phases = phases
+        self._boundary = boundary
+        self._errors = errors
         self._paused_after = -1  # this many steps
         self._trainer: Callable[[], Any] = lambda: None  # or the part of it that counts its steps
         self._step_attribute = ""
@@ -67,7 +70,8 @@ class TrainingRecorder:
             self._step.mark_incomplete()  # since its time so far is dropped
         self._paused_after = self._boundary.steps_ended
         if new_window:
-            self._trainer, self._step_offset = lambda: None, -self._boundary.steps_ended
+            self._trainer = lambda: None
+            self._step_offset = -self._boundary.steps_ended
         self._phases.pause(state)
         self._phases.mark_change(self._accountant.change(totals, pause=True, new_window=new_window))
 
@@ -81,12 +85,14 @@ class TrainingRecorder:
     @dynamo_skip_recursive
     def note_trainer(self, role: GivesStep, args: Args, kwargs: Kwargs) -> None:
         with self._errors.guard("capture"):
-            self._trainer, self._step_attribute = weakref.ref(role.find(args, kwargs)), role.attribute
+            self._trainer = weakref.ref(role.find(args, kwargs))
+            self._step_attribute = role.attribute
             self.step_number()
 
     def step_number(self) -> int:
         """The trainer's own, or else the steps that this training has been seen to end. Any thread may ask."""
-        ended, number = self._boundary.steps_ended, getattr(self._trainer(), self._step_attribute, None)
+        ended = self._boundary.steps_ended
+        number = getattr(self._trainer(), self._step_attribute, None)
         if isinstance(number, int):
             self._step_offset = number - ended
         return ended + self._step_offset

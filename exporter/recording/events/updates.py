@@ -32,8 +32,12 @@ class UpdateRecorder:
         graphs: CapturedGraphs,
         errors: ErrorReporter,
     ) -> None:
-        self._step, self._phases, self._forward = step, phases, forward
-        self._boundary, self._graphs, self._errors = boundary, graphs, errors
+        self._step = step
+        self._phases = phases
+        self._forward = forward
+        self._boundary = boundary
+        self._graphs = graphs
+        self._errors = errors
         self.in_whole = False  # a library's own update is running, so the optimizers that it steps end nothing
 
     @dynamo_skip_recursive

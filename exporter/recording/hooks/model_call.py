@@ -22,7 +22,8 @@ class RecordedCall:
 
         @dynamo_skip_frame
         def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            recorder, call = None if is_compiling() else active.recorder, self._original(module, type(module))
+            recorder = None if is_compiling() else active.recorder
+            call = self._original(module, type(module))
             # A compiled module keeps this function, so the checks of `__get__` may no longer hold.
             if recorder is None or get_ident() in recorder.forward.threads or id(module) not in recorder.models.tracked:
                 return call(*args, **kwargs)

@@ -54,12 +54,14 @@ class LeadOptimizer:
 
     def hands_over_to(self, optimizer: Any, called: list[frozenset[int]]) -> bool:
         """For another optimizer's update that follows fresh forwards of the `called` models."""
-        lead, other = self.current(), self._known[id(optimizer)]
+        lead = self.current()
+        other = self._known[id(optimizer)]
         self._updates_since_lead += 1
         limit = TAKEOVER_AFTER_SHARED if self.trains_any(lead, called) else 1 if other.has_led else TAKEOVER_AFTER_ALONE
         if self._updates_since_lead < limit and not self.trains_any(lead, [other.parameters]):
             return False
-        self.current, self._known[id(lead)].has_led = weakref.ref(optimizer), True
+        self.current = weakref.ref(optimizer)
+        self._known[id(lead)].has_led = True
         return True
 
     def step_ended(self) -> None:

@@ -35,7 +35,8 @@ class TrackedModule:
     """A module whose calls are recorded as forwards of `root`, the model that it is or is the main part of."""
 
     def __init__(self, module: nn.Module, root: nn.Module, on_freed: Callable[[object], object]) -> None:
-        self.module, self.root = weakref.ref(module, on_freed), weakref.ref(root)
+        self.module = weakref.ref(module, on_freed)
+        self.root = weakref.ref(root)
         self.parameters = frozenset(map(id, parameters_of(root)))
         self.is_training_module = libraries.is_training_module(module)
         self.is_trained = False  # an optimizer updates it, which a teacher's does not
@@ -66,11 +67,16 @@ class ModelRegistry:
     ) -> None:
         self.run = run
         self.tracked: dict[int, TrackedModule] = {}  # by the id of the module
-        self._settings, self._errors, self._auditor, self._wrap_class = settings, errors, auditor, wrap_class
+        self._settings = settings
+        self._errors = errors
+        self._auditor = auditor
+        self._wrap_class = wrap_class
         self._through_functions: dict[CodeType, TrackedModule] = {}
         self._roots: list[weakref.ref[nn.Module]] = []  # of the trained models
         self._described = False
-        self._scans, self._scan_seconds, self._began = 0, 0.0, perf_counter()
+        self._scans = 0
+        self._scan_seconds = 0.0
+        self._began = perf_counter()
         self._early_scans = 0
         self._untracked: dict[int, weakref.ref[nn.Module]] = {}
         self._cost_without_forward: CallCost | None = None
@@ -116,7 +122,8 @@ class ModelRegistry:
         if (tracked is None or tracked.root() is None) and (roots := self.roots()):
             root = max(roots, key=discovery.size_of)
             tracked = self._through_functions[code] = TrackedModule(root, root, bool)
-            tracked.is_trained, tracked.function = True, code
+            tracked.is_trained = True
+            tracked.function = code
         return tracked
 
     def recheck(self) -> None:
@@ -127,7 +134,9 @@ class ModelRegistry:
 
     def _mark_trained(self, tracked: TrackedModule) -> None:
         if not tracked.is_trained:
-            tracked.is_trained, tracked.resolver, tracked.phase = True, None, None
+            tracked.is_trained = True
+            tracked.resolver = None
+            tracked.phase = None
 
     @cached_inspection()
     def find(self, tensors: list[torch.Tensor], whole_heap: bool) -> bool:
@@ -178,14 +187,14 @@ class ModelRegistry:
 
     def _look_around(self, parameters: set[int]) -> heap.HeapScan | None:
         """The whole heap, while that has taken little time. After that, the untracked modules that have been called."""
-        began, untracked = (
-            perf_counter(),
-            [module for each in self._untracked.values() if (module := each()) is not None],
-        )
+        began = perf_counter()
+        untracked = [module for each in self._untracked.values() if (module := each()) is not None]
         self._untracked = {}
         if self._scans < FREE_SCANS or self._scan_seconds < SCAN_SHARE * (began - self._began):
-            seen, self._scans = heap.scan(), self._scans + 1
-            self._scan_seconds += (perf_counter() - began) * (self._scans > FREE_SCANS)
+            seen = heap.scan()
+            self._scans = self._scans + 1
+            if self._scans > FREE_SCANS:
+                self._scan_seconds += perf_counter() - began
             return seen
         owners = [module for module in untracked if not parameters.isdisjoint(map(id, parameters_of(module)))]
         return heap.HeapScan([max(owners, key=discovery.size_of)]) if owners else None
@@ -202,7 +211,9 @@ class ModelRegistry:
 
     @cached_inspection()
     def _describe(self, seen: heap.HeapScan, fallback_devices: list[torch.device]) -> None:
-        self._described, self._cost_without_forward, layout = True, None, self.run.layout
+        self._described = True
+        self._cost_without_forward = None
+        layout = self.run.layout
         self.run.update(self.roots(), seen, fallback_devices)
         for tracked in self.tracked.copy().values() if self.run.layout != layout else ():
             tracked.resolver = None
@@ -210,7 +221,8 @@ class ModelRegistry:
     def build_resolver(self, tracked: TrackedModule, module: nn.Module) -> CostResolver:
         """At the module's first training call, by when the model has been sharded, adapted and moved."""
         self.describe_once()
-        root, layout = tracked.root(), self.run.layout
+        root = tracked.root()
+        layout = self.run.layout
         is_first = all(other.resolver is None or other.root() is root for other in self.tracked.copy().values())
         spec = discovery.input_spec_of(module, layout.context, self._settings.pad_token_id)
         if (code := tracked.function) is not None:

@@ -62,9 +62,9 @@ def _tensor_degree(models: list[nn.Module]) -> int | None:
                 and not placement.is_replicate()
             ]
             # FSDP shards along one dimension, whatever its name; any further one splits the computation.
-            other = other[
-                sharded_by_fsdp and not any(name.startswith(_DATA_OR_PIPELINE_DIMS) for name, _ in dimensions) :
-            ]
+            has_data_dimension = any(name.startswith(_DATA_OR_PIPELINE_DIMS) for name, _ in dimensions)
+            if sharded_by_fsdp and not has_data_dimension:
+                other = other[1:]
             if len(other) > 1:
                 return None
             degree = max(degree, math.prod(other), *(size for name, size in dimensions if name in _TENSOR))

@@ -35,8 +35,11 @@ class RunInfoBuilder:
         self.distributed = False
         self.waits_after_backward = False  # for other ranks' gradients
         self.under_trainer = False  # whose evaluations can be relied on to call eval()
-        self._settings, self._errors, self._world_size = settings, errors, world_size
-        self._on_device, self._on_hardware = on_device, on_hardware
+        self._settings = settings
+        self._errors = errors
+        self._world_size = world_size
+        self._on_device = on_device
+        self._on_hardware = on_hardware
         self.devices: list[torch.device] = []
         self._lookup: HardwareLookup | None = None
         self._trainer_uses_cross_entropy = True
@@ -57,7 +60,8 @@ class RunInfoBuilder:
         own = {id(module) for root in roots for module in modules_of(root)} if seen.trainers else set()
         for trainer in filter(None, map(libraries.describe_trainer, seen.trainers)):
             if id(trainer.model) in own:
-                self.under_trainer, self._trainer_uses_cross_entropy = True, trainer.loss_is_cross_entropy
+                self.under_trainer = True
+                self._trainer_uses_cross_entropy = trainer.loss_is_cross_entropy
         self.info = replace(self.info, layout=None)  # what stands if the look below fails
         with self._errors.guard("layout"):
             if capabilities.has("layout") or not self.distributed:

@@ -15,7 +15,9 @@ class Backlog:
     """Collects the marks that the device has passed, and has the training thread account for them once they pile up."""
 
     def __init__(self, accountant: Accountant, phases: PhaseTracker, run: RunInfoBuilder) -> None:
-        self._accountant, self._phases, self._run = accountant, phases, run
+        self._accountant = accountant
+        self._phases = phases
+        self._run = run
         self._record_bytes = 0  # of all the steps so far, their readings apart
         self._bytes_at_last_drain = 0
         self._collected_at = 0.0

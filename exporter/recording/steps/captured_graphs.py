@@ -46,7 +46,9 @@ class CapturedGraphs:
 
     def end(self) -> bool:
         """Returns whether the graph holds any training."""
-        capture, self.capture, self.any_capture = self.capture, None, False
+        capture = self.capture
+        self.capture = None
+        self.any_capture = False
         return capture is not None and bool(capture.phase)
 
     def forget(self, graph: object) -> None:

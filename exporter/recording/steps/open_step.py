@@ -26,7 +26,8 @@ class OpenStep:
         self.warms_up = False  # it does something that later steps will not
         self.is_profiled = False
         self.trainer_gives_loss = False  # so the model's own is not needed
-        self._sampler, self._errors = sampler, errors
+        self._sampler = sampler
+        self._errors = errors
         self._model_losses: list[Loss] = []
         self._trainer_losses: list[Loss] = []
         self._has_fresh_loss = False
@@ -42,7 +43,8 @@ class OpenStep:
         self.calls.append(call)
         self._has_fresh_loss = False
         if CALL_BYTES * len(self.calls) + bytes_read - self._bytes_read_before > MAX_STEP_BYTES:
-            self.calls, self.incomplete = [], True
+            self.calls = []
+            self.incomplete = True
             self.discard_losses()
             self._errors.warn("no step", TOO_LARGE)
 
@@ -54,10 +56,12 @@ class OpenStep:
         self.eval_mode_calls = [call for call in self.eval_mode_calls if call.call_cost.model != model]
 
     def confirm_eval_mode_calls(self) -> None:
-        self.calls, self.eval_mode_calls = self.calls + self.eval_mode_calls, []
+        self.calls = self.calls + self.eval_mode_calls
+        self.eval_mode_calls = []
 
     def note_backward(self) -> None:
-        self.ran_backward, self._has_fresh_loss = True, False
+        self.ran_backward = True
+        self._has_fresh_loss = False
         if self.eval_mode_calls:
             self.confirm_eval_mode_calls()
 
@@ -84,7 +88,9 @@ class OpenStep:
         self._auxiliary_losses += (loss,)
 
     def discard_losses(self) -> None:
-        self._model_losses, self._trainer_losses, self._auxiliary_losses = [], [], ()
+        self._model_losses = []
+        self._trainer_losses = []
+        self._auxiliary_losses = ()
 
     def mark_incomplete(self) -> None:
         """Some of the step's work was missed, so none of it is counted."""

@@ -23,7 +23,8 @@ class ProfileMemory:
     def __init__(self, holds_activations: bool) -> None:
         """With `holds_activations`, as on a CPU, the process also grows and shrinks within each step."""
         memory.trim_heap()
-        resident, free = memory.resident_bytes(), _own_part_of_free_bytes()
+        resident = memory.resident_bytes()
+        free = _own_part_of_free_bytes()
         self._most_bytes = resident + min(MAX_PEAK_BYTES, free) / PEAK_FACTOR
         self._most_bytes_in_step = self._most_bytes
         if holds_activations:

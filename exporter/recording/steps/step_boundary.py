@@ -67,7 +67,10 @@ class StepBoundary:
     ) -> None:
         self.mode = self._mode_before_block = Mode.DISCOVERING
         self.steps_ended = 0
-        self._step, self._models, self._errors, self._on_end = step, models, errors, on_end
+        self._step = step
+        self._models = models
+        self._errors = errors
+        self._on_end = on_end
         self._on_new_model = on_new_model
         self._first_step = 0  # of the latest training
         self._lead = LeadOptimizer()
@@ -122,7 +125,8 @@ class StepBoundary:
         self._lead.give_up(optimizer)
 
     def begin_block(self) -> None:
-        self._mode_before_block, self.mode = self.mode, Mode.BY_USER_BLOCK
+        self._mode_before_block = self.mode
+        self.mode = Mode.BY_USER_BLOCK
         self._block_saw_update, self._calls_before_block = False, len(self._step.calls)
 
     def abort_block(self) -> None:
@@ -130,7 +134,8 @@ class StepBoundary:
 
     def end_block(self, counts: UserStepCounts | None) -> None:
         only_marks = not self._block_saw_update and len(self._step.calls) == self._calls_before_block
-        self.mode, self._work_was_seen = Mode.BY_OPTIMIZER, True
+        self.mode = Mode.BY_OPTIMIZER
+        self._work_was_seen = True
         self._models.describe_once()
         self._end(counts and self._with_cost(counts))
         if only_marks:
@@ -175,7 +180,8 @@ class StepBoundary:
                 self._models.check_all_seen()
         record = self._step.close(self._models.run.info, counts, warm_up=early and self._is_warm_up())
         if record.calls:
-            self._work_was_seen, self._searched_again = True, False
+            self._work_was_seen = True
+            self._searched_again = False
             if record.calls[0].call_cost.cost is ZERO_COST:
                 self._warn_if_nothing_was_counted(record)
         self.mode = Mode.BY_OPTIMIZER
@@ -184,7 +190,8 @@ class StepBoundary:
         self._on_end(record)
 
     def _is_warm_up(self) -> bool:
-        before, self._compilations = self._compilations, counters.compilations()[0]
+        before = self._compilations
+        self._compilations = counters.compilations()[0]
         return self.steps_ended == self._first_step or self._compilations > before
 
     def _warn_if_nothing_was_counted(self, record: StepRecord) -> None:

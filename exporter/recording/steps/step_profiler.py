@@ -97,7 +97,8 @@ class StepProfiler:
     def close(self) -> None:
         self._deadline = -math.inf  # so the training thread is summoned, if this is another
         self.cut_short()
-        order, deadline = self.order, perf_counter() + CLOSING_SECONDS
+        order = self.order
+        deadline = perf_counter() + CLOSING_SECONDS
         while order is not None and self._kineto is not None and perf_counter() < deadline:
             sleep(0.01)
 

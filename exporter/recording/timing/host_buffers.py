@@ -60,4 +60,5 @@ class PinnedBuffers:
                 self.clear()
 
     def clear(self) -> None:
-        self._spare, self._spare_bytes = {}, 0
+        self._spare = {}
+        self._spare_bytes = 0

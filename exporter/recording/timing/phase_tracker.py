@@ -36,7 +36,8 @@ class PhaseTracker:
         self.current = "other"
         self.enclosing: str | None = None  # the outermost phase that claims all that happens inside it
         self.state = self._default_state = "starting"
-        self._marks, self._compute = marks, sampler.compute
+        self._marks = marks
+        self._compute = sampler.compute
         self._device: torch.device | None = None
         self._marked, self.marked_at = "other", 0.0  # the phase of the latest mark, and its time
         self._last_no_grad_phase = ""  # of the latest forward, if it did not train
@@ -46,7 +47,8 @@ class PhaseTracker:
 
     def time_with(self, device: torch.device) -> None:
         if device != self._device:
-            self._device, earlier = device, self.timeline
+            self._device = device
+            earlier = self.timeline
             earlier.poll()
             earlier.close()
             if device.type in DeviceTimeline.DEVICE_TYPES:
@@ -64,10 +66,13 @@ class PhaseTracker:
 
     def pause(self, state: str) -> None:
         """`state` lasts until the model next runs. That step's phases are timed, so that a mark shows when it began."""
-        self._compute.on, self._marked = True, "other"
+        self._compute.on = True
+        self._marked = "other"
         if self._is_lasting:
-            self.current, self._is_lasting = "other", False
-        self.state, self._default_state = state, "starting"
+            self.current = "other"
+            self._is_lasting = False
+        self.state = state
+        self._default_state = "starting"
 
     def claim_thread(self) -> None:
         self.thread = get_ident()
@@ -79,7 +84,8 @@ class PhaseTracker:
 
     def switch(self, phase: str) -> str:
         """Returns the phase to switch back to."""
-        previous, self.current = self.current, phase
+        previous = self.current
+        self.current = phase
         if self._compute.on:
             began = self._mark(phase)
             if phase in COMPUTE_PHASES or previous in COMPUTE_PHASES:
@@ -90,7 +96,8 @@ class PhaseTracker:
 
     def enter_training_forward(self, phase: str) -> str:
         """`phase` is "eval" for one that may turn out to train nothing. Returns the phase to switch back to."""
-        self.thread, self._last_no_grad_phase = get_ident(), ""
+        self.thread = get_ident()
+        self._last_no_grad_phase = ""
         if self._is_lasting:
             self._end_lasting()
         if self.enclosing is None:
@@ -113,7 +120,8 @@ class PhaseTracker:
             phase = "eval"
         if phase != "reference":  # which is part of every step of some trainers
             self.state = phase
-        self._last_no_grad_phase, self._fetched = phase, False
+        self._last_no_grad_phase = phase
+        self._fetched = False
         return self.switch(phase)
 
     def enter_named(self, phase: str) -> PhaseToken | None:
@@ -139,10 +147,12 @@ class PhaseTracker:
         """It is the phase and the state until another is named, or the model trains."""
         if self.current == "other" and get_ident() == self.thread:
             self.switch(phase)
-            self.state, self._is_lasting = phase, True
+            self.state = phase
+            self._is_lasting = True
 
     def _end_lasting(self) -> None:
-        self.state, self._is_lasting = self._default_state, False
+        self.state = self._default_state
+        self._is_lasting = False
         self.switch("other")
 
     def enter_fetch(self) -> float | None:
@@ -160,7 +170,8 @@ class PhaseTracker:
 
     def leave_fetch(self, began: float) -> bool:
         """Returns whether the fetch was marked."""
-        self.current, self.enclosing = "other", None
+        self.current = "other"
+        self.enclosing = None
         self._fetch_was_slow = perf_counter() - began > SLOW_FETCH_SECONDS
         if self._marked != "data":
             if not (self._fetch_was_slow and self.timeline.idle()):  # a device that is still busy lost no time
@@ -178,7 +189,8 @@ class PhaseTracker:
         """Returns when it ended, on the host's clock."""
         # A signal handler's exception can land between entering a phase and the code that would leave it.
         if self.current in _SHORT_PHASES and private_api.graph_task_id() == -1:
-            self.current, self.enclosing = "other", None
+            self.current = "other"
+            self.enclosing = None
         if self._is_lasting:
             self._end_lasting()
         self._default_state = "training"

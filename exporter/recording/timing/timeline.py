@@ -277,4 +277,6 @@ class DeviceTimeline(HostTimeline):
         # Now, and not when the collector finds them, which might be in a forked child.
         self._stamps.clear()
         self._pinned.clear()
-        self._spare_events, self._copies, self._done = [], [], None
+        self._spare_events = []
+        self._copies = []
+        self._done = None

@@ -20,7 +20,8 @@ class UntimedTimeline(HostTimeline):
 
     def __init__(self, marks: deque[Mark], device: torch.device, bytes_read: int = 0) -> None:
         super().__init__(marks, bytes_read)
-        self._hand_on, self._device = marks.append, device
+        self._hand_on = marks.append
+        self._device = device
         self.put = self.put_late = lambda mark: self.after_readings(partial(self._hand_on, mark))
         self._queue: deque[tuple[Any, int, Callable[[], None]]] = deque()  # (event or None, bytes, what follows it)
         self._overdue: list[object] = []  # copies that may yet write to their buffers
@@ -31,7 +32,8 @@ class UntimedTimeline(HostTimeline):
         on_device = [each for each in tensors if type(each) is torch.Tensor and each.device.type == self._device.type]
         if not on_device or private_api.in_function_transform():
             return super().read(convert, *tensors)
-        reading, nbytes = Reading(), sum(each.nbytes for each in on_device) + MAX_COPIED_BYTES // MAX_EVENTS
+        reading = Reading()
+        nbytes = sum(each.nbytes for each in on_device) + MAX_COPIED_BYTES // MAX_EVENTS
         if self._copied_bytes < MAX_COPIED_BYTES:
             buffers = [None if each is None else _begin_copy(each) for each in tensors]
             event = getattr(torch, self._device.type).Event()

@@ -28,7 +28,9 @@ class WaitTracker:
         self._side_streams: set[int] = set()
         self._event_seconds = 0.0  # spent on following them in this step
         self._skipped_events = False  # of the step before
-        self._phases, self._detail, self._wrap_events = phases, detail, wrap_events
+        self._phases = phases
+        self._detail = detail
+        self._wrap_events = wrap_events
         self._depth = 0
         self._is_marked = False  # the wait in progress
         self._is_charged = False
@@ -110,7 +112,9 @@ class WaitTracker:
             self.end()
         if self._event_seconds and self._phases.timeline.waits_for_host():
             self._detail.charge(2 * self._event_seconds)  # each is waited for too
-        missed, self._missed_any, self._event_seconds = self._missed_any, False, 0.0
+        missed = self._missed_any
+        self._missed_any = False
+        self._event_seconds = 0.0
         return self.is_timing and not missed
 
     def begin_step(self) -> None:

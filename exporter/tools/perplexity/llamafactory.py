@@ -93,7 +93,7 @@ def _batches(count: int) -> Iterator[range]:
 
 
 class LlamaFactoryEncoder:
-    """Its `default` template is written here. Any other name stands for the tokenizer's own."""
+    """Tokenizes as LLaMA-Factory does, by its `default` template. Any other name stands for the tokenizer's own."""
 
     def __init__(self, tokenizer: Any, template: str, cutoff: int, score_prompts: bool, note: Note) -> None:
         if tokenizer.eos_token is None:
