@@ -1,4 +1,4 @@
-"""Reference data and schemas that are kept beside the repository."""
+"""Reference figures, and other projects' traces and schemas, which are kept beside the repository."""
 
 import csv
 import json
@@ -18,9 +18,7 @@ def shared(name):
 
 def rows_of(name, key, keep=lambda row: True):
     """The rows of a data file, as pytest parameters."""
-    path = SHARED / "data" / name
-    if not path.exists():
-        return [pytest.param(None, marks=pytest.mark.skip(f"needs ../shared/data/{name}"))]
+    path = ROOT / "tests/data" / name
     text = path.read_text()
     rows = json.loads(text) if path.suffix == ".json" else csv.DictReader(text.splitlines())
     return [pytest.param(row, id=row[key]) for row in rows if keep(row)]
