@@ -29,7 +29,8 @@ def clean_slate(monkeypatch, cache_folder):
     torch.manual_seed(0)
     yield
     exporter.stop()
-    assert not torch.autograd._profiler_enabled() and not torch.overrides._get_current_function_mode_stack()
+    assert not torch.autograd._profiler_enabled()
+    assert not torch.overrides._get_current_function_mode_stack()
 
 
 @pytest.fixture

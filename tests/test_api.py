@@ -62,14 +62,17 @@ def test_the_argument_wins_and_a_bad_variable_warns_once(monkeypatch, said):
     for name, value in variables.items():
         monkeypatch.setenv(f"MFU_EXPORTER_{name}", value)
     agent = exporter.start(convention="6n")
-    assert exporter.start() is agent and agent.settings.parallelism == {"tensor": 8, "pipeline": 2}
+    assert exporter.start() is agent
+    assert agent.settings.parallelism == {"tensor": 8, "pipeline": 2}
     assert (agent.snapshot().run, agent.snapshot().info["convention"]) == ("from-env", "6n")
-    assert len(said()) == 1 and "MFU_EXPORTER_PEAK_FLOPS" in said()[0]
+    assert len(said()) == 1
+    assert "MFU_EXPORTER_PEAK_FLOPS" in said()[0]
 
 
 def test_one_line_gives_the_url_and_a_second_start_is_harmless(capsys, said):
     agent = exporter.start()
-    assert exporter.start(run="late") is agent and "run" in said()[0]
+    assert exporter.start(run="late") is agent
+    assert "run" in said()[0]
     assert capsys.readouterr().err == f"mfu-exporter: serving http://127.0.0.1:{agent.port}/metrics\n"
     with pytest.raises(dataclasses.FrozenInstanceError):
         agent.snapshot().mfu = 1

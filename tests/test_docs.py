@@ -21,4 +21,5 @@ def test_each_link_names_a_file_and_a_heading_that_exist(page):
     broken = [
         (file, anchor) for file, anchor in targets if not file.exists() or (anchor and anchor not in anchors(file))
     ]
-    assert links and not broken
+    assert links
+    assert not broken

@@ -28,7 +28,8 @@ def test_the_documented_adapter_and_sink_work_with_no_other_change(tmp_path):
         print(loop.agent.snapshot().phase_seconds["checkpoint"] >= 0.1, hasattr(acme.Saver.save, "__wrapped__"))
     """
     lines = python(code, cwd=tmp_path, PRINT_STEPS=1).stdout.splitlines()
-    assert len(examples) == 2 and lines == ["finished: 3 more steps", "True False"]
+    assert len(examples) == 2
+    assert lines == ["finished: 3 more steps", "True False"]
 
 
 @pytest.mark.parametrize("files", [{"torch.py": ""}, {}], ids=["function", "module"])
@@ -50,5 +51,6 @@ def test_a_hook_point_that_is_gone_costs_one_warning(tmp_path, files):
     """
     done = python(code, cwd=tmp_path)
     (warning,) = [line for line in done.stderr.splitlines() if "serving" not in line]
-    assert "has no safetensors.torch.serialize_file" in warning and "tested with safetensors 0." in warning
+    assert "has no safetensors.torch.serialize_file" in warning
+    assert "tested with safetensors 0." in warning
     assert float(done.stdout) == 3 * 2 * 4 * 8 * 8

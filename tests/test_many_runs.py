@@ -40,7 +40,8 @@ def test_a_named_run_has_its_own_label_window_and_totals():
         began = time.perf_counter()
         train(model, 4, rows=8)
         took = time.perf_counter() - began
-        assert agent.snapshot().run == "trial 7" and run.port == agent.port
+        assert agent.snapshot().run == "trial 7"
+        assert run.port == agent.port
         assert Scrape(agent.port).value("training_state", run="sweep", state="idle") == 1
     assert (agent.snapshot().run, agent.snapshot().state, agent.snapshot().unavailable) == ("sweep", "idle", "idle")
     train(model, 2)
@@ -52,7 +53,8 @@ def test_a_named_run_has_its_own_label_window_and_totals():
     exporter.stop()
     last = run.snapshot()
     assert (last.run, last.state, last.model_flops) == ("trial 7", "finished", 4 * 8 * MLP_SAMPLE)
-    assert 0 < last.wall_seconds < took and flops_in_window(last) == pytest.approx(8 * MLP_SAMPLE)
+    assert 0 < last.wall_seconds < took
+    assert flops_in_window(last) == pytest.approx(8 * MLP_SAMPLE)
 
 
 def test_a_run_that_raises_has_failed_and_the_process_has_not():
@@ -147,7 +149,8 @@ def test_the_time_between_two_fits_of_lightning_is_not_billed():
         lightning.Trainer(max_epochs=1, barebones=True).fit(module, batches)
         assert agent.snapshot().wall_seconds - billed < time.perf_counter() - began
         billed = agent.snapshot().wall_seconds
-    assert flops_in_window(agent.snapshot()) == pytest.approx(2 * MLP_SAMPLE) and agent.snapshot().steps == 8
+    assert flops_in_window(agent.snapshot()) == pytest.approx(2 * MLP_SAMPLE)
+    assert agent.snapshot().steps == 8
 
 
 def test_an_error_that_the_program_outlived_is_no_failure(monkeypatch):

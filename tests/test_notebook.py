@@ -43,7 +43,8 @@ def test_a_notebook_idles_between_cells_and_outlives_its_errors(cell):
     cell(f"began = time.perf_counter()\n{TRAIN}\ntook = time.perf_counter() - began")
     shown = rows_of(cell("agent"))
     assert (shown["run"], shown["state"], shown["steps"]) == ("<b>a & b</b>", "idle", "4")
-    assert shown["MFU"].endswith("%") and "peak: user" in shown["counted"]
+    assert shown["MFU"].endswith("%")
+    assert "peak: user" in shown["counted"]
 
     cell("time.sleep(1.5)")
     assert rows_of(cell("agent.snapshot()")) == shown

@@ -39,7 +39,8 @@ def test_a_record_of_version_1_opens_whole():
     """Two ranks, of which one slowed and then hung. The next launch took a profile, and failed."""
     job, explained = (json.loads(cli(each, RELEASED / "record-1", "--json").stdout) for each in ("summary", "explain"))
     assert (job["steps"], job["tokens"], job["ranks"], job["restarts"]) == (401 + 30, 431 * 2 * 178, 2, 1)
-    assert job["model_flops"] == 431 * 2 * t_flops(64, 64, 30, 20) and not job["notes"]
+    assert job["model_flops"] == 431 * 2 * t_flops(64, 64, 30, 20)
+    assert not job["notes"]
     assert [(each["state"], each["failure"]) for each in job["launches"]] == [
         ("killed", None),
         ("failed", "MemoryError"),

@@ -19,4 +19,5 @@ def test_on_the_simulator(name):
     program("g++")
     command = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"tests/gpu/{name}")
     summary = run(*command, cwd=ROOT, timeout=1800, **variables()).stdout.splitlines()[-1]
-    assert re.match(r"\d+ passed", summary) and "skipped" not in summary
+    assert re.match(r"\d+ passed", summary)
+    assert "skipped" not in summary

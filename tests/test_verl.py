@@ -10,7 +10,8 @@ from tests.support.models import T_PAIR, T_TOKEN, T
 def test_it_answers_in_teraflops_as_verl_did_in_2025():
     achieved, promised = FlopsCounter(SimpleNamespace(**T)).estimate_flops([10, 20], 0.5, anything=1)
     assert achieved == pytest.approx((30 * (T_TOKEN + 6 * 64_000) + 500 * T_PAIR) / 0.5 / 1e12)
-    assert promised == get_device_flops() and 0 < promised < math.inf
+    assert promised == get_device_flops()
+    assert 0 < promised < math.inf
 
 
 @pytest.mark.parametrize(("unit", "peak"), [("T", 989.4), ("P", 0.9894), ("G", 989_400), ("B", 989.4e12)])

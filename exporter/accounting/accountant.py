@@ -1,5 +1,6 @@
 """The meeting point of the training thread, which appends marks, and the threads that read numbers."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -37,8 +38,8 @@ class Accountant:
         # A signal handler may ask for a snapshot while its own thread is accounting. It gets the latest numbers.
         self._lock = threading.RLock()
         self._is_busy = False
-        self._latest = self.totals, self.totals.numbers()
-        self._latest_at = monotonic()
+        self._latest: tuple[RunTotals | None, dict[str, Any]] = None, {}
+        self._latest_at = -math.inf
 
     def new_totals(self) -> RunTotals:
         return RunTotals(self._convention, self._errors.report)

@@ -43,7 +43,8 @@ def test_uneven_steps_are_a_ratio_of_sums():
 
 def test_warm_up_is_in_the_counters_but_not_in_the_gauges():
     totals = totals_of(end(60, kind=StepKind.WARM_UP))
-    assert totals.numbers()["unavailable"] == "warming_up" and "mfu" not in totals.numbers()
+    assert totals.numbers()["unavailable"] == "warming_up"
+    assert "mfu" not in totals.numbers()
     totals.add([end(61), end(62)])
     numbers = totals.numbers()
     assert (numbers["mfu"], numbers["step_seconds"], numbers["promised_flops"]) == (0.1, 1, 620e12)
@@ -59,7 +60,9 @@ def test_the_window_forgets_after_a_minute_but_keeps_one_step():
 def test_the_gauges_fall_while_a_step_is_overdue():
     totals = totals_of(*(end(second, 4e12) for second in range(1, 101)))
     readings = [totals.numbers(idle_seconds=idle)["mfu"] for idle in (0, 2, 30, 120)]
-    assert readings[:2] == [0.4, 0.4] and readings[2] < 0.25 and readings[3] < 0.01
+    assert readings[:2] == [0.4, 0.4]
+    assert readings[2] < 0.25
+    assert readings[3] < 0.01
 
 
 @pytest.mark.parametrize(("dtype", "flagged"), [("bf16", True), ("fp8", False)])
@@ -148,10 +151,12 @@ def test_idle_time_after_an_evaluation_is_no_rollout():
     numbers = totals_of(
         end(1), end(2), (2, "eval", None), (2.1, "other", None), (9, "forward", None), end(10)
     ).numbers()
-    assert numbers["mfu"] > 0 and "update_mfu" not in numbers
+    assert numbers["mfu"] > 0
+    assert "update_mfu" not in numbers
 
 
 def test_the_window_is_a_minute_again_once_the_rollouts_stop():
     steps = [end(second) for second in range(1, 9)] + [(8, "generate", None), end(108)]
     numbers = totals_of(*steps, *(end(second) for second in range(109, 180))).numbers()
-    assert numbers["mfu"] == pytest.approx(0.1) and "update_mfu" not in numbers
+    assert numbers["mfu"] == pytest.approx(0.1)
+    assert "update_mfu" not in numbers

@@ -27,7 +27,10 @@ def command(monkeypatch, capsys, tmp_path):
 
     def error(*arguments):
         done = run(*arguments)
-        assert done.code != 0 and done.err.startswith("error: ") and done.err.count("\n") == 1 and not done.out
+        assert done.code != 0
+        assert done.err.startswith("error: ")
+        assert done.err.count("\n") == 1
+        assert not done.out
         return done.err
 
     run.json, run.error = result, error

@@ -59,8 +59,10 @@ def test_under_a_cap_of_600_mb_and_10_s(tmp_path, name):
     os.mkfifo(tmp_path / "pipe.json")
     capped = ("sh", "-c", 'ulimit -v 600000; ulimit -t 10; exec "$@"', "sh", sys.executable, "-m", "exporter")
     done = run(*capped, *arguments.split(), check=False, cwd=tmp_path, timeout=120)
-    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and done.stderr.startswith("error:"), done.stderr
-    assert named in done.stderr and len(done.stderr) < 400
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
+    assert done.stderr.startswith("error:"), done.stderr
+    assert named in done.stderr
+    assert len(done.stderr) < 400
 
 
 def test_a_config_can_come_through_a_pipe():

@@ -43,7 +43,9 @@ def test_the_gate(command, tmp_path):
     RankFile(tmp_path / "b").train(5, data=0.25)
     RankFile(tmp_path / "unknown", peak=None, unavailable="unknown_device").train(5)
     failed = command("compare", "a", "b", "--fail-below", 0.95, "--json")
-    assert failed.code == 1 and '"passed": false' in failed.out and "0.8000 is under 0.95" in failed.err
+    assert failed.code == 1
+    assert '"passed": false' in failed.out
+    assert "0.8000 is under 0.95" in failed.err
     passing = (("a", "b"), ("a", "b", "--fail-below", 0.79), ("b", "a", "--fail-below", 1))
     assert [command("compare", *each).code for each in passing] == [0, 0, 0]
     assert "no MFU to compare (unknown_device)" in command.error("compare", "a", "unknown", "--fail-below", 0.95)
@@ -62,5 +64,7 @@ def test_it_warns_when_the_two_are_not_alike(command, tmp_path, setup, warning):
     RankFile(tmp_path / "a", versions={"torch": "2.11"}).train(5)
     RankFile(tmp_path / "b", versions={"torch": "2.13"}, **setup).train(5)
     done = command("compare", "a", "b")
-    assert done.code == 0 and done.err.count("warning: ") == 1 and warning in done.err
+    assert done.code == 0
+    assert done.err.count("warning: ") == 1
+    assert warning in done.err
     assert ["torch", "2.11", "2.13"] in [line.split() for line in done.out.splitlines()]

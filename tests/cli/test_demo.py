@@ -12,7 +12,8 @@ from tests.support.shared import ROOT
 
 def test_the_demo_prints_its_url_and_a_summary():
     done = cli("demo", "--steps", 4)
-    assert "serving http://127.0.0.1:" in done.stderr and "where the peak went" in done.stdout
+    assert "serving http://127.0.0.1:" in done.stderr
+    assert "where the peak went" in done.stdout
     assert "% over 3 steps" in done.stdout
 
 
@@ -36,5 +37,7 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path):
         PYTHONPATH=path,
     )
     last = json.loads(done.stdout)
-    assert last["steps"] == 2 and 0 < last["mfu"] < 1 and last["loss"] < 6
+    assert last["steps"] == 2
+    assert 0 < last["mfu"] < 1
+    assert last["loss"] < 6
     assert (tmp_path / "site/exporter/devices/peaks.csv").exists()

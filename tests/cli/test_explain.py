@@ -34,12 +34,14 @@ def test_the_largest_findings_of_a_real_trace(command, name, causes):
     result = command.json("explain", shared(f"data/traces/{name}.json.gz"))
     assert [finding["cause"] for finding in result["findings"][:2]] == causes
     for finding in result["findings"]:
-        assert finding["advice"] and finding["speedup_at_most"] >= 1 / (1 - finding["lost_ratio"])
+        assert finding["advice"]
+        assert finding["speedup_at_most"] >= 1 / (1 - finding["lost_ratio"])
 
 
 def test_the_view_tells_slow_products_from_few(command):
     shown = command("explain", shared("data/traces/h100_qwen_forward.json.gz")).out
-    assert "matrix products reach 622.5 TFLOP/s, 62.9% of the peak" in shown and "sm90_xmma_gemm" in shown
+    assert "matrix products reach 622.5 TFLOP/s, 62.9% of the peak" in shown
+    assert "sm90_xmma_gemm" in shown
 
 
 def test_a_folder_of_ranks_names_the_one_that_the_others_wait_for(command, tmp_path):
@@ -71,7 +73,8 @@ def test_what_cannot_be_judged_is_said(command, tmp_path):
 
 def test_a_kernels_name_stays_text(command, tmp_path):
     shown = command("explain", write(tmp_path / "t.json", kernel("[red]\x1b[2J", 0, 5))).out
-    assert "[red]\\x1b[2J" in shown and "\x1b" not in shown
+    assert "[red]\\x1b[2J" in shown
+    assert "\x1b" not in shown
 
 
 WHOLE = json.dumps({"traceEvents": kernel("gemm", 0, 5)}).encode()

@@ -48,7 +48,8 @@ def test_against_the_real_model_in_or_out_of_the_table(command, model_type):
     model = hf.AutoModelForCausalLM.from_config(config, **EAGER)
     figures = command.json("flops", ".", "--seq-length", 24, "--convention", "full")
     counted = executed_flops(lambda: model(input_ids=tokens(1, 24, 500)).logits.sum().backward())
-    assert figures["training_flops"] == pytest.approx(counted, rel=0.001) and figures["flops_source"] != "estimate"
+    assert figures["training_flops"] == pytest.approx(counted, rel=0.001)
+    assert figures["flops_source"] != "estimate"
     outside = {p for module in model.modules() if "Embedding" in type(module).__name__ for p in module.parameters()}
     outside |= set(model.get_output_embeddings().parameters())
     routed = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name)
@@ -110,7 +111,8 @@ def test_bad_input_is_one_line(command, arguments, named):
 def test_remote_code_is_not_run_unless_asked(command):
     Path("own.py").write_text("open('ran', 'w')")
     saved({"model_type": "acme", "auto_map": {"AutoConfig": "own.Config"}})
-    assert "--trust-remote-code" in command.error("flops", ".") and not Path("ran").exists()
+    assert "--trust-remote-code" in command.error("flops", ".")
+    assert not Path("ran").exists()
 
 
 def test_a_family_in_the_table_needs_no_heavy_import(tmp_path):

@@ -148,7 +148,8 @@ def test_a_run_of_images_is_planned_in_samples(command):
     assert (plan["total_flops"], plan["mfu"], plan["gpu_hours"]) == pytest.approx(
         (1e6 * each, 2e3 * each / 989.4e12, 500 / 3600)
     )
-    assert "32x32 pixels" in command(*job).out and "--samples" in command.error(*job, "--tokens", "1T")
+    assert "32x32 pixels" in command(*job).out
+    assert "--samples" in command.error(*job, "--tokens", "1T")
 
 
 @pytest.mark.parametrize(
@@ -176,7 +177,8 @@ def test_a_model_too_deep_to_build(command):
 def test_a_forward_that_fails_prints_no_traceback(tmp_path):
     vit().save_pretrained(tmp_path)
     done = cli("flops", tmp_path, "--image-size", 3, check=False)
-    assert done.stderr.count("\n") == 1 and "at these sizes" in done.stderr
+    assert done.stderr.count("\n") == 1
+    assert "at these sizes" in done.stderr
 
 
 def test_an_adapter_whose_base_is_elsewhere(command):

@@ -17,7 +17,9 @@ from tests.support.processes import cli, free_port
 @pytest.mark.parametrize("name", ["demo", "run", "top", "flops", "perplexity", "report", "doctor", "calibrate"])
 def test_each_command_has_json_and_an_example(command, name):
     helped = command(name, "--help")
-    assert helped.code == 0 and "--json" in helped.out and f"Example: mfu-exporter {name}" in helped.out
+    assert helped.code == 0
+    assert "--json" in helped.out
+    assert f"Example: mfu-exporter {name}" in helped.out
 
 
 def test_top_shows_a_running_job(command):
@@ -27,9 +29,12 @@ def test_top_shows_a_running_job(command):
     promised = PEAK * last.wall_seconds
     assert run["breakdown"]["useful"] == pytest.approx(4 * t_flops(8, 3) / promised)
     assert run["breakdown"]["padding"] == pytest.approx(4 * (t_flops(8) - t_flops(3)) / promised)
-    assert 0 < run["mfu"] <= last.mfu * 1.0001 and run["ranks"][0]["steps"] == 4
+    assert 0 < run["mfu"] <= last.mfu * 1.0001
+    assert run["ranks"][0]["steps"] == 4
     shown = command("top", f"127.0.0.1:{loop.agent.port}", f"http://127.0.0.1:{free_port()}").out
-    assert "[red]sft\\x1b[2J" in shown and "where the peak went" in shown and "cannot read" in shown
+    assert "[red]sft\\x1b[2J" in shown
+    assert "where the peak went" in shown
+    assert "cannot read" in shown
 
 
 def test_top_with_nothing_to_watch(command):
@@ -51,7 +56,9 @@ def test_doctor_names_each_problem_and_its_fix(command, monkeypatch):
             monkeypatch.setenv(name, str(value))
         found, shown = command.json("doctor"), command("doctor").out
     assert [each["topic"] for each in found["findings"] if each["advice"]] == ["settings", "settings", "port"]
-    assert "grpc to 127.0.0.1:4317" in shown and "secret" not in shown and torch.__version__ in shown
+    assert "grpc to 127.0.0.1:4317" in shown
+    assert "secret" not in shown
+    assert torch.__version__ in shown
 
 
 def test_doctor_lists_torchs_features_and_counts_a_tiny_model(command, monkeypatch):
@@ -73,7 +80,9 @@ def test_doctor_lists_torchs_features_and_counts_a_tiny_model(command, monkeypat
 def test_doctor_sees_a_gpu_that_torch_cannot_use(nvml_library):
     found = json.loads(cli("doctor", "--json", LD_LIBRARY_PATH=nvml_library, CUDA_VISIBLE_DEVICES="").stdout)
     seen = " ".join(each["seen"] for each in found["findings"])
-    assert not found["ok"] and "NVIDIA 580.00" in seen and "1 x NVIDIA H200: 989.4 TFLOP/s" in seen
+    assert not found["ok"]
+    assert "NVIDIA 580.00" in seen
+    assert "1 x NVIDIA H200: 989.4 TFLOP/s" in seen
 
 
 def test_the_agent_uses_what_calibrate_stored_for_an_unknown_device(command, monkeypatch, tmp_path):

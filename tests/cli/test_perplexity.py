@@ -42,7 +42,8 @@ def test_responses_are_scored_in_input_order_at_any_batch_size(scores, judge, ba
     assert values == plain(judge)
     counts = [len(judge.tokenizer(f" {response}")["input_ids"]) + 1 for _, response in PAIRS]
     corpus = math.exp(sum(n * math.log(value) for n, value in zip(counts, values, strict=True)) / sum(counts))
-    assert scores.summary["perplexity"] == pytest.approx(corpus) and 0 < scores.summary["mfu"] < 1
+    assert scores.summary["perplexity"] == pytest.approx(corpus)
+    assert 0 < scores.summary["mfu"] < 1
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,9 @@ def test_plain_text_gets_no_extra_token_and_is_cut_off(scores, judge):
 def test_nothing_to_score_is_null_and_reported(command, judge):
     Path("data.jsonl").write_text(lines([ALPACA[0], {"instruction": "Say nothing.", "output": ""}]))
     done = command("perplexity", judge.folder, "data.jsonl", "--cutoff-len", 3)
-    assert json.loads(Path("ppl.json").read_text()) == [None, None] and "line 2" in done.err and "nan" not in done.out
+    assert json.loads(Path("ppl.json").read_text()) == [None, None]
+    assert "line 2" in done.err
+    assert "nan" not in done.out
 
 
 def test_llama_factorys_spelling(command, judge):
@@ -122,7 +125,8 @@ def listed(records, name="set.jsonl", **entry):
 def test_only_the_listed_columns_are_used_and_each_once(command, judge):
     records = [{"input": prompt, "target": response, "system": "Shout."} for prompt, response in PAIRS]
     done = command("perplexity", judge.folder, *listed(records, columns={"prompt": "input", "response": "target"}))
-    assert json.loads(Path("ppl.json").read_text()) == plain(judge) and done.err.count("'system' is left out") == 1
+    assert json.loads(Path("ppl.json").read_text()) == plain(judge)
+    assert done.err.count("'system' is left out") == 1
     assert "'answer' is missing" in command.error(
         "perplexity", judge.folder, *listed(records, columns={"prompt": "input", "response": "answer"})
     )
@@ -178,7 +182,8 @@ def test_preference_pairs_score_the_chosen_response(scores, judge):
 )
 def test_a_bad_record_is_named_and_the_old_output_stays(command, judge, data, named):
     Path("data.json").write_bytes(data), Path("ppl.json").write_text("[1]")
-    assert named in command.error("perplexity", judge.folder, "data.json") and Path("ppl.json").read_text() == "[1]"
+    assert named in command.error("perplexity", judge.folder, "data.json")
+    assert Path("ppl.json").read_text() == "[1]"
 
 
 @pytest.mark.parametrize("output", ["data.json", "missing/ppl.json", "."])

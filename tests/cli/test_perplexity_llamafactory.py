@@ -113,7 +113,8 @@ def folder(tmp_path_factory):
 def test_the_same_flags_give_the_same_list(command, folder, case):
     found = command.json("perplexity", *(f"--{name}={value}" for name, value in flags_of(case, folder).items()))
     theirs = json.loads((folder / f"{case}.json").read_text())
-    assert theirs and json.loads(Path("ppl.json").read_text()) == pytest.approx(theirs, rel=1e-3)
+    assert theirs
+    assert json.loads(Path("ppl.json").read_text()) == pytest.approx(theirs, rel=1e-3)
     assert found["mean_perplexity"] == pytest.approx(sum(theirs) / len(theirs), rel=1e-3)
 
 
@@ -134,7 +135,9 @@ def test_what_cannot_be_matched_is_said(command, folder):
 @given(st.integers(0, 99), st.integers(0, 99), st.integers(1, 99))
 def test_a_cut_uses_all_the_room_and_no_more(prompt, response, room):
     kept = llamafactory.shares_of_room(prompt, response, room)
-    assert sum(kept) == min(room, prompt + response) and 0 <= kept[0] <= prompt and 0 <= kept[1] <= response
+    assert sum(kept) == min(room, prompt + response)
+    assert 0 <= kept[0] <= prompt
+    assert 0 <= kept[1] <= response
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])

@@ -66,7 +66,9 @@ def test_reasoning_tools_calls_and_results_are_scored_as_the_template_writes_the
     first = '<think>\nAsk.\n</think>\n\n<tool_call>\n{"name": "tides", "arguments": {"port": "Hull"}}\n</tool_call>'
     first, second = f"{first}<|im_end|>\n", "<think>\nRepeat it.\n</think>\n\nAt noon.<|im_end|>\n"
     opening, between = text.removesuffix(second).split(first)
-    assert "When." in opening and "Noon" in between and not command("perplexity", qwen3.folder, "data.jsonl").err
+    assert "When." in opening
+    assert "Noon" in between
+    assert not command("perplexity", qwen3.folder, "data.jsonl").err
     assert json.loads(Path("ppl.json").read_text()) == [qwen3(opening, first, between, second)]
 
 
@@ -116,13 +118,16 @@ def test_calls_as_openai_and_sharegpt_save_them(tokenizer, name, written):
     turns = [{"from": "human", "value": "When?"}, {"from": "function_call", "value": as_text}]
     sharegpt = {"conversations": turns, "tools": json.dumps([TIDES])}
     found = [scored_text(tokenizer, name, record) for record in (standard, openai, sharegpt)]
-    assert found[0] == found[1] == found[2] and written in found[0][0]
+    assert found[0] == found[1] == found[2]
+    assert written in found[0][0]
 
 
 def test_what_a_template_does_not_write_is_named(tokenizer):
     notes, record = [], {"messages": [user("When?"), assistant("Noon.", thinking="Hm.")], "tools": TOOLS}
     assert scored_text(tokenizer, "smollm2", record, notes=notes) == ["Noon.<|im_end|>\n"]
-    assert len(notes) == 2 and "'thinking'" in notes[0] and "'tools'" in notes[1]
+    assert len(notes) == 2
+    assert "'thinking'" in notes[0]
+    assert "'tools'" in notes[1]
     scored_text(
         tokenizer, "llama3_1", {"messages": [user("When?"), call({}) | {"content": "Let me see."}]}, notes=notes
     )
@@ -172,7 +177,9 @@ def test_turns_far_past_the_cutoff_are_not_written_and_change_nothing(tokenizer)
     tokenizer.chat_template = template("qwen3")
     few, many = Counting(tokenizer), Counting(tokenizer)
     found = [scored_text(own, "qwen3", {"messages": exchange * count}, 100) for own, count in ((few, 3), (many, 3000))]
-    assert found[0] == found[1] and "think" not in "".join(found[0]) and many.written < 10 * few.written
+    assert found[0] == found[1]
+    assert "think" not in "".join(found[0])
+    assert many.written < 10 * few.written
 
 
 @pytest.mark.parametrize("is_fast", [True, False])
@@ -181,5 +188,6 @@ def test_only_the_beginning_of_a_long_line_is_tokenized(tokenizer, is_fast):
     encoder, first = Encoder(counting, PlainTemplate(tokenizer), 100, False), tokenizer(text[:5000])["input_ids"]
     assert encoder.encode(Sample("", text)).ids == first[:100]
     found = encoder.encode(Sample("", chat_of({"instruction": "Go.", "output": text}, {}, False)))
-    assert len(found.ids) == 100 and tokenizer.decode(found.ids[: found.scored.index(True)]) == "User: Go.\nAssistant:"
+    assert len(found.ids) == 100
+    assert tokenizer.decode(found.ids[: found.scored.index(True)]) == "User: Go.\nAssistant:"
     assert counting.tokenized < 10_000

@@ -110,7 +110,8 @@ def test_references_as_nemos_launcher_writes_them(command, whole):
     if whole:
         text = "training:" + textwrap.indent(text.replace("${model", "${training.model"), "  ")
     Path("run.yaml").write_text(text)
-    assert "base_results_dir" in (problem := command.error("report", "--config", "run.yaml")) and "LOGDIR" in problem
+    assert "base_results_dir" in (problem := command.error("report", "--config", "run.yaml"))
+    assert "LOGDIR" in problem
     given = command.json("report", "out", "--config", "run.yaml")
     flops = 128 * 2048 * (6 * (12 * 12 * 1024**2 + 51_200 * 1024) + 12 * 6 * 1024 * 2048)
     assert given["tflops_per_sec_per_gpu"] == pytest.approx(flops / 8 / 16 / 1e12)
@@ -132,7 +133,8 @@ def test_the_events_clock_leaves_out_warm_up_and_the_gap_of_a_restart(command):
             writer.add_scalar("loss", 1, step, walltime=began + now + 500)
     figures = command.json(*JOB)
     assert (figures["steps"], figures["step_seconds"]) == (50, pytest.approx((5 * 3 + 10 * 2 + 10 * 4) / 25))
-    assert figures["step_time_source"] == "event clock" and "own clock" in command(*JOB).err
+    assert figures["step_time_source"] == "event clock"
+    assert "own clock" in command(*JOB).err
 
 
 def test_of_two_runs_in_one_folder_the_clock_times_the_later(command):
@@ -141,7 +143,8 @@ def test_of_two_runs_in_one_folder_the_clock_times_the_later(command):
         with SummaryWriter(f"logs/version_{version}") as writer:
             for step in steps:
                 writer.add_scalar("loss", 1, step, walltime=1000 + 1000 * version + seconds * step)
-    assert command.json(*JOB)["step_seconds"] == 7 and "2 folders" in command(*JOB).err
+    assert command.json(*JOB)["step_seconds"] == 7
+    assert "2 folders" in command(*JOB).err
 
 
 def train_with_hf(tick):

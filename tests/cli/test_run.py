@@ -46,7 +46,8 @@ def test_a_projects_own_exporter_module_is_neither_run_nor_shadowed(imported, tm
     lines += [f"import sys; sys.path.insert(0, {str(folder)!r}); import exporter"] * imported.startswith("late")
     (tmp_path / "train.py").write_text("\n".join(lines))
     done = cli("run", tmp_path / "train.py")
-    assert done.stdout == "own\n" * (imported != "never") and done.stderr.count("mfu-exporter: serving") == 1
+    assert done.stdout == "own\n" * (imported != "never")
+    assert done.stderr.count("mfu-exporter: serving") == 1
 
 
 def test_a_script_that_imports_the_agent_late_gets_the_one_that_runs(tmp_path):

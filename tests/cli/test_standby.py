@@ -66,7 +66,8 @@ def test_torchrun_stands_for_its_ranks_while_it_waits_for_another_node(launch, t
     (tmp_path / "go0").touch()
     with launch(MEETS_AND_TRAINS, *nodes[0], port=ports[0]):
         scrape = eventually(lambda: Scrape(ports[0]))
-        assert scrape.states() == {0: "starting"} and scrape.value("training_world_size") == 2
+        assert scrape.states() == {0: "starting"}
+        assert scrape.value("training_world_size") == 2
         with launch(MEETS_AND_TRAINS, *nodes[1], port=ports[1]):
             eventually(lambda: [Scrape(port).states() for port in ports] == [{0: "training"}, {1: "starting"}])
 
@@ -87,7 +88,8 @@ def test_a_rank_that_only_runs_a_model_is_idle_and_says_how_it_ended(launch, tmp
         eventually(lambda: Scrape(port).states() == {1: "idle"})
         (tmp_path / "go").touch()
         scrape = eventually(lambda: (scrape := Scrape(port)).states() == {1: state} and scrape)
-        assert scrape.causes() == causes and process.wait(60) == len(causes)
+        assert scrape.causes() == causes
+        assert process.wait(60) == len(causes)
 
 
 def test_only_the_rank_itself_stands_by_and_not_its_helpers_or_a_process_alone(tmp_path):

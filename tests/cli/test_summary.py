@@ -28,14 +28,17 @@ def test_the_figures_are_the_whole_jobs_over_ranks_and_restarts(command, tmp_pat
     assert (job["steps"], job["ranks"], job["restarts"], job["state"]) == (161, 4, 1, "finished")
     assert (job["tokens"], job["model_flops"]) == (482_000, pytest.approx(482 * 0.4 * PEAK))
     assert [job[f"{name}_seconds"] for name in ("training", "restart", "wall")] == pytest.approx([200, 300, 500])
-    assert job["mfu"] == pytest.approx(482 * 0.4 / 600) and job["gpu_hours"] == pytest.approx(600 / 3600)
+    assert job["mfu"] == pytest.approx(482 * 0.4 / 600)
+    assert job["gpu_hours"] == pytest.approx(600 / 3600)
     assert job["steady_mfu"] == pytest.approx(480 * 0.4 / 560)
     assert job["mfu_with_restarts"] == pytest.approx(job["mfu"] * 0.4)
     parts = {"useful": 482 * 0.4, "data": 80, "optimizer": 96, "warm_up": 2 * 19.6, "rest": 480 * 0.4}
     assert {part: 600 * share for part, share in job["breakdown"].items() if share} == pytest.approx(parts)
-    assert [cause for cause, _, _ in causes(job)] == ["restarts", "starved_loader"] and not job["notes"]
+    assert [cause for cause, _, _ in causes(job)] == ["restarts", "starved_loader"]
+    assert not job["notes"]
     shown = " ".join(command("summary", tmp_path).out.split())
-    assert "MFU 32.1%, 34.3% after warm-up, 12.9% counting restarts" in shown and "5 min lost to 1 restart" in shown
+    assert "MFU 32.1%, 34.3% after warm-up, 12.9% counting restarts" in shown
+    assert "5 min lost to 1 restart" in shown
 
 
 LAUNCH = st.tuples(st.integers(1, 4), st.integers(1, 40), st.floats(3, 500), st.integers(0, 2**32))
@@ -58,16 +61,19 @@ def test_totals_are_exact_however_the_launches_were_cut_off(launches):
             steps, tokens, now = steps + 8 * rows, tokens + 8000 * rows * len(files), now + 1 + 8 * rows + gap
         job = summary_of(read(folder))
     assert (job["steps"], job["tokens"], job["restarts"]) == (steps, tokens, len(launches) - 1)
-    assert job["mfu"] == pytest.approx(0.4) and all(each["mfu"] == pytest.approx(0.4) for each in job["history"])
+    assert job["mfu"] == pytest.approx(0.4)
+    assert all(each["mfu"] == pytest.approx(0.4) for each in job["history"])
     assert sum(job["breakdown"].values()) == pytest.approx(1) == sum(job["time_shares"].values())
-    assert not job["drops"] and all("totals lack" in note for note in job["notes"])
+    assert not job["drops"]
+    assert all("totals lack" in note for note in job["notes"])
 
 
 def test_a_long_file_is_sampled_and_its_totals_are_not(command, tmp_path):
     RankFile(tmp_path).train(1500).train(101, checkpoint=3.0).train(1500).wait(8).wait(8)
     job = command.json("summary", tmp_path)
     (drop,) = job["drops"]
-    assert job["steps"] == 8 * 3101 and len(job["history"]) <= 241
+    assert job["steps"] == 8 * 3101
+    assert len(job["history"]) <= 241
     assert (drop["part"], drop["cause"], drop["lost_seconds"]) == ("checkpoint", None, pytest.approx(2424, rel=0.02))
 
 
@@ -76,7 +82,8 @@ def test_a_slowdown_is_dated_by_the_numbers_and_named_by_the_ranks(command, tmp_
     (drop,) = job["drops"]
     assert (drop["began"] - BEGAN, drop["ended"] - BEGAN, drop["lost_seconds"]) == pytest.approx((320, 640, 160))
     assert causes(job) == [("slowdown", [1], "train.py:88 upload")] == causes(command.json("explain", tmp_path))
-    assert job["findings"][0]["lost_ratio"] == pytest.approx(160 / 960) and drop["location"] == "train.py:88 upload"
+    assert job["findings"][0]["lost_ratio"] == pytest.approx(160 / 960)
+    assert drop["location"] == "train.py:88 upload"
 
 
 def test_a_rank_that_is_always_slow_and_a_gpu_that_was_hot(command, tmp_path):
@@ -99,7 +106,8 @@ def test_a_final_hang_comes_first_unless_the_script_had_only_stopped_training(co
             file.write("end")
     job = command.json("summary", tmp_path)
     hang = [("hang", [1], "train.py:9 read")] * (ending == "killed")
-    assert job["state"] == ending and causes(job) == [*hang, ("starved_loader", [0, 1], None)]
+    assert job["state"] == ending
+    assert causes(job) == [*hang, ("starved_loader", [0, 1], None)]
     assert not hang or "600 s" in job["findings"][0]["evidence"]
 
 
@@ -115,10 +123,12 @@ def test_an_unknown_peak_leaves_mfu_absent_with_its_reason(command, tmp_path):
     RankFile(tmp_path, 0, 2, peak=None, unavailable="unknown_device").train(5)
     job, shown = command.json("summary", tmp_path), command("summary", tmp_path, "--html", "page.html").out
     assert (job["mfu"], job["unavailable"], job["breakdown"], job["tokens"]) == (None, "unknown_device", {}, 40_000)
-    assert "MFU is absent (unknown_device)" in shown and "where the time went" in shown
+    assert "MFU is absent (unknown_device)" in shown
+    assert "where the time went" in shown
     RankFile(tmp_path, 1, 2).train(5)
     job = command.json("summary", tmp_path)
-    assert job["mfu"] == pytest.approx(0.4) and "rank 0, where it was absent (unknown_device)" in job["notes"][0]
+    assert job["mfu"] == pytest.approx(0.4)
+    assert "rank 0, where it was absent (unknown_device)" in job["notes"][0]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +157,8 @@ def test_a_file_that_was_saved_again_copied_or_damaged_gives_the_same_totals(com
         "".join(json.dumps(row) + "\n" for row in [*rows[:3], {"kind": "interval", "steps": -1}, *rows[3:]])
     )
     job = command.json("summary", path)
-    assert job["tokens"] == clean["tokens"] and "damaged lines" in job["notes"][0]
+    assert job["tokens"] == clean["tokens"]
+    assert "damaged lines" in job["notes"][0]
 
 
 def test_what_is_no_record_is_refused_with_the_cause(command, tmp_path):
@@ -166,7 +177,8 @@ def test_what_is_no_record_is_refused_with_the_cause(command, tmp_path):
 def test_users_text_cannot_drive_the_terminal(command, tmp_path):
     job_with_a_slowdown(tmp_path, location="\x1b[2J.py:1 [red]f", run="\x1b]0;x\x07", info={"model": "\x1b[31m"})
     shown = command("summary", tmp_path).out
-    assert "\x1b" not in shown and "[red]f" in shown
+    assert "\x1b" not in shown
+    assert "[red]f" in shown
 
 
 def test_another_model_in_the_same_process_is_no_drop(command, tmp_path):
@@ -174,4 +186,5 @@ def test_another_model_in_the_same_process_is_no_drop(command, tmp_path):
     file.totals["new_trainings"] = 1
     file.train(10, compute=2.0)
     job = command.json("summary", tmp_path)
-    assert not job["drops"] and "trained 2 times" in job["notes"][0]
+    assert not job["drops"]
+    assert "trained 2 times" in job["notes"][0]

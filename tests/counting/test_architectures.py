@@ -18,7 +18,8 @@ def test_reference_figures(row):
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(row["model_type"], **row["overrides"]))
     grown = Loop(model.train(), convention="full").step(input_ids=tokens(2, 48, 500), use_cache=False)
     assert grown.model_flops == pytest.approx(row["flops"], rel=0.01)
-    assert grown.source != "estimate" and grown.tokens == 96
+    assert grown.source != "estimate"
+    assert grown.tokens == 96
 
 
 def flops_of(model_type, width, **overrides):
@@ -155,7 +156,8 @@ def test_beyond_causal_models_as_shapes_change(case):
     for (rows, size), batch, flops in zip(shapes, batches, expected, strict=True):
         grown = loop.step(**batch)
         assert grown.model_flops == pytest.approx(flops, rel=0.005)
-        assert grown.source != "estimate" and grown.samples == rows
+        assert grown.source != "estimate"
+        assert grown.samples == rows
         assert grown.tokens == (row_tokens and rows * row_tokens(size))
 
 

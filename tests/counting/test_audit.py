@@ -97,7 +97,8 @@ def test_a_partial_view_refutes_a_count_that_is_too_low(said):
     grown = [loop.step(tokens(2, 16)) for _ in range(3)][-1]
     assert (grown.model_flops, grown.tokens, grown.now.unavailable) == (None, 32, "audit_failed")
     (line,) = said()
-    assert f"{32 * T_TOKEN:.4g} for weights" in line and line.count("for attention") == 2
+    assert f"{32 * T_TOKEN:.4g} for weights" in line
+    assert line.count("for attention") == 2
 
 
 @pytest.mark.parametrize(("hidden", "source"), [("c_proj", "estimate"), ("mlp", "")])
@@ -207,7 +208,8 @@ def test_the_gradients_of_other_micro_batches_are_not_hidden_work(trace):
     loop = Loop(model, trace=trace)
     for _ in range(3):
         grown = loop.run(lambda: [scalar(model(X, task)).backward() for task in ("small", "large")])
-        assert grown.model_flops == pytest.approx(3 * 4 * 16 * 502, rel=0.015) and grown.source != "estimate"
+        assert grown.model_flops == pytest.approx(3 * 4 * 16 * 502, rel=0.015)
+        assert grown.source != "estimate"
 
 
 # What the audit leaves alone
@@ -223,7 +225,8 @@ def test_an_encoder_that_the_forward_puts_in_evaluation_mode_keeps_its_bits():
     model = module(forward, frozen=frozen, head=nn.Linear(32, 4))
     model(batch)
     loop = Loop(model.train())
-    assert loop.step(batch).model_flops and torch.equal(*outputs)
+    assert loop.step(batch).model_flops
+    assert torch.equal(*outputs)
 
 
 def products_in(events):
@@ -240,14 +243,16 @@ def test_a_users_scheduled_profiler_stays_whole_and_the_audit_comes_later(wait):
         for _ in range(wait + 3):
             loop.step(X)
             own.step()
-    assert found == [2 * 5] and loop.step(X).model_flops == pytest.approx(3 * MLP_SAMPLE)
+    assert found == [2 * 5]
+    assert loop.step(X).model_flops == pytest.approx(3 * MLP_SAMPLE)
 
 
 def test_an_audit_waits_for_a_profiler_that_is_running():
     loop = Loop(mlp(), trace=False)
     with profile(activities=[ProfilerActivity.CPU]) as own:
         assert loop.step(X).model_flops is None
-    assert products_in(own) == 5 and [loop.step(X) for _ in range(2)][-1].source == "observed"
+    assert products_in(own) == 5
+    assert [loop.step(X) for _ in range(2)][-1].source == "observed"
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
@@ -264,7 +269,8 @@ def test_a_profiler_that_starts_inside_an_audit_takes_over(where):
     loop = Loop(model)
     assert [loop.step(X).source for _ in range(3)] == ["trace"] * 3
     look()
-    assert found == [1] * 4 and not torch.autograd._profiler_enabled()
+    assert found == [1] * 4
+    assert not torch.autograd._profiler_enabled()
 
 
 def test_a_users_modes_are_left_as_they_were():
@@ -321,7 +327,8 @@ for step in range(8):
 assert not agent.snapshot().errors
 """
     stderr = python(code, MFU_EXPORTER_SUMMARY=0).stderr
-    assert "RecordFunction" not in stderr and len(stderr.splitlines()) <= 3
+    assert "RecordFunction" not in stderr
+    assert len(stderr.splitlines()) <= 3
 
 
 def test_audits_stop_when_their_budget_is_spent_and_repeat_when_they_are_due(monkeypatch):

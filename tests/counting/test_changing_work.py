@@ -85,7 +85,8 @@ def test_work_that_follows_the_data_is_flagged_once_it_is_no_longer_measured(lea
 
     assert all(grown.model_flops == pytest.approx(kept * MLP_SAMPLE) for kept, grown in (step() for _ in range(12)))
     monkeypatch.setattr("exporter.counting.resolver.OPTIONAL_MODULES", 0)
-    assert {step()[1].source for _ in range(5)} == {source} and len(said()) == 1
+    assert {step()[1].source for _ in range(5)} == {source}
+    assert len(said()) == 1
 
 
 @pytest.mark.parametrize("as_object", [False, True])
@@ -143,7 +144,8 @@ def test_a_sweep_of_any_length(monkeypatch):
     agent = exporter.start(peak_flops=PEAK)
     for _ in range(5):
         loop = Loop(mlp(), bare=True)
-        assert [loop.step(X) for _ in range(4)][-1].model_flops == 3 * MLP_SAMPLE and agent.snapshot().mfu
+        assert [loop.step(X) for _ in range(4)][-1].model_flops == 3 * MLP_SAMPLE
+        assert agent.snapshot().mfu
 
 
 def test_a_lazy_model_is_counted_once_it_has_its_sizes():
@@ -156,9 +158,8 @@ def test_a_lazy_model_is_counted_once_it_has_its_sizes():
 )
 def test_a_model_whose_forward_runs_no_python(script):
     loop = Loop(script(mlp()))
-    assert [(grown := loop.step(X)).model_flops for _ in range(5)] == [
-        3 * MLP_SAMPLE
-    ] * 5 and grown.source == "observed"
+    assert [(grown := loop.step(X)).model_flops for _ in range(5)] == [3 * MLP_SAMPLE] * 5
+    assert grown.source == "observed"
 
 
 # Random models

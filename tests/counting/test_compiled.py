@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import exporter
 from tests.support.models import (
     MLP_SAMPLE,
     Loop,
@@ -101,7 +100,8 @@ def test_a_compiled_step_with_its_backward_and_update():
         step(tokens(2, 16), mask_of([16, 5], 16))
     last = loop.agent.snapshot()
     assert (last.steps, last.tokens, last.model_flops) == (4, 4 * 21, pytest.approx(4 * gpt_flops(16, 5)))
-    assert last.phase_seconds["backward"] > 0 and not last.errors
+    assert last.phase_seconds["backward"] > 0
+    assert not last.errors
 
 
 def test_a_compiled_loop_over_micro_batches_has_no_count(said):
@@ -117,7 +117,8 @@ def test_a_compiled_loop_over_micro_batches_has_no_count(said):
         half(second).backward()
 
     grown = [loop.run(lambda: both(torch.ones(2, 16), torch.ones(5, 16))) for _ in range(3)][-1]
-    assert grown.now.mfu is None and "more than once" in said()[0]
+    assert grown.now.mfu is None
+    assert "more than once" in said()[0]
 
 
 def test_a_compiled_function_that_trains_nothing_is_no_forward():
@@ -139,9 +140,11 @@ def test_a_formula_outlasts_compiling_in_mid_run():
 def test_recomputation_inside_a_compiled_backward(frozen):
     model = SmallGPT()
     model.h.requires_grad_(not frozen)
-    right = Loop(copy.deepcopy(model), audit=False).step(tokens(4, 16)).model_flops
-    exporter.stop()
+    right = gpt_flops(16, 16, 16, 16)
+    if frozen:  # so the blocks' weights get no gradient, which is one of each one's three products
+        right -= 2 * (2 * 12 * 64 * 64) * 4 * 16
     for block in model.h:
         block.forward = lambda hidden, once=block.forward: checkpoint(once, hidden, use_reentrant=False)
     grown = Loop(torch.compile(model, backend="aot_eager")).step(tokens(4, 16))
-    assert grown.model_flops == pytest.approx(right, rel=0.01) and grown.recomputed_flops > 0
+    assert grown.model_flops == pytest.approx(right, rel=0.01)
+    assert grown.recomputed_flops > 0

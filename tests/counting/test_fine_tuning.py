@@ -53,7 +53,8 @@ def test_lora_through_peft(build, lora):
     expected = counted(model, batch)
     loop = Loop(model, bare=True, convention="full")
     grown = [loop.step(input_ids=batch) for _ in range(2)][-1]
-    assert grown.model_flops == expected and grown.source != "estimate"
+    assert grown.model_flops == expected
+    assert grown.source != "estimate"
 
 
 @either_way
@@ -107,7 +108,8 @@ def test_four_bit_weights_count_by_their_logical_shape(build):
             parameter.data = parameter.data.float()
     expected = counted(plain, batch)
     grown = Loop(packed, convention="full").step(input_ids=batch)
-    assert grown.model_flops == expected and grown.source != "estimate"
+    assert grown.model_flops == expected
+    assert grown.source != "estimate"
 
 
 class FusedLoss(torch.autograd.Function):
@@ -137,7 +139,8 @@ def test_a_fused_head_is_billed_once(build, inside, tied):
         model.forward = fused
     loop = Loop(model)
     grown = loop.run(lambda: (model if inside else fused)(tokens(2, 24)).backward())
-    assert grown.model_flops == pytest.approx(t_flops(24, 24)) and grown.source != "estimate"
+    assert grown.model_flops == pytest.approx(t_flops(24, 24))
+    assert grown.source != "estimate"
 
 
 @torch.library.custom_op("tests::mystery", mutates_args=())
@@ -159,7 +162,8 @@ def test_work_that_cannot_be_priced_makes_an_estimate_and_is_named_once(said):
     model[1].forward = mystery
     loop = Loop(model)
     assert {loop.step(torch.ones(2, 16)).source for _ in range(5)} == {"estimate"}
-    assert len(said()) == 1 and "mystery" in said()[0]
+    assert len(said()) == 1
+    assert "mystery" in said()[0]
 
 
 @either_way
@@ -172,7 +176,8 @@ def test_recomputation_raises_hfu_alone(build, reentrant):
     assert (grown.tokens, grown.model_flops) == (48, pytest.approx(t_flops(24, 24)))
     assert (plain.recomputed_flops, plain.now.hfu) == (0, plain.now.mfu)
     assert grown.recomputed_flops == pytest.approx((t_flops(24, 24) - 48 * 6 * 64_000) / 3)
-    assert grown.now.hfu > grown.now.mfu and grown.now.recomputation_share > 0 == grown.now.padding_share
+    assert grown.now.hfu > grown.now.mfu
+    assert grown.now.recomputation_share > 0 == grown.now.padding_share
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -180,7 +180,8 @@ def test_a_compiled_lightning_module():
 def test_a_forward_that_is_too_long_to_trace_is_estimated_and_says_so(monkeypatch, said):
     monkeypatch.setattr("exporter.counting.op_trace.tracer.MAX_MODULE_CALLS", 10)
     grown = Loop(SmallGPT()).step(tokens(2, 8))
-    assert (grown.model_flops, grown.source) == (pytest.approx(gpt_flops(8, 8)), "estimate") and "estimate" in said()[0]
+    assert (grown.model_flops, grown.source) == (pytest.approx(gpt_flops(8, 8)), "estimate")
+    assert "estimate" in said()[0]
     assert not torch.overrides._get_current_function_mode_stack()
 
 

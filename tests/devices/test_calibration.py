@@ -14,7 +14,8 @@ def empty_cache(tmp_path, monkeypatch):
 def test_a_cpu_is_measured_once_and_the_random_state_is_left_alone(monkeypatch):
     state = torch.get_rng_state()
     peak = Device("cpu", "a CPU").peak()
-    assert peak.source == "measured" and peak.flops_per_second > 1e8
+    assert peak.source == "measured"
+    assert peak.flops_per_second > 1e8
     assert torch.equal(state, torch.get_rng_state())
     monkeypatch.delattr(calibration, "measure")
     assert Device("cpu", "a CPU").peak() == peak
@@ -29,7 +30,8 @@ def test_a_file_of_format_version_1_opens(tmp_path):
 @pytest.mark.parametrize("damage", ["", "[]", '{"version": 1, "flops_per_second": -1}', '{"version": 1}'])
 def test_a_damaged_file_is_no_peak_and_is_named(damage, said):
     calibration.store("Acme Z1", Peak(5e13, "bf16", "measured")).write_text(damage)
-    assert Device("cuda", "Acme Z1").peak() is None and "-bf16.json" in said()[0]
+    assert Device("cuda", "Acme Z1").peak() is None
+    assert "-bf16.json" in said()[0]
 
 
 def test_an_unwritable_cache_still_gives_a_peak(tmp_path, monkeypatch):

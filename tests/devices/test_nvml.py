@@ -59,7 +59,8 @@ def test_a_gpu_is_identified_and_read_until_it_disappears(nvml_library, tmp_path
     assert healthy["training_gpu_power_watts", None][0]["gpu_uuid"] == "GPU-aaaa"
     assert [scrape["training_gpu_throttled", "thermal"][1] for scrape in (healthy, hot)] == [0, 1]
     assert not [name for name, _ in lost if name.startswith(("training_gpu", "training_agent_errors"))]
-    assert lost["training_peak_flops_per_second", None][1] == 989.4e12 and ("training_mfu_ratio", None) in lost
+    assert lost["training_peak_flops_per_second", None][1] == 989.4e12
+    assert ("training_mfu_ratio", None) in lost
 
 
 def test_a_mig_slice_gets_its_share_and_no_unsupported_reading(nvml_library):
@@ -71,7 +72,8 @@ def test_a_mig_slice_gets_its_share_and_no_unsupported_reading(nvml_library):
 def test_without_nvml_torch_names_the_card(monkeypatch, said):
     pretend_gpu("not-a-uuid", "NVIDIA L4", 58, monkeypatch.setattr)
     assert Loop(mlp(), peak_flops=None).step(torch.ones(2, 16)).now.peak_flops_per_second == 121e12
-    assert len(said()) == 1 and "NVML" in said()[0]
+    assert len(said()) == 1
+    assert "NVML" in said()[0]
 
 
 def test_an_unknown_device_has_a_rate_but_no_mfu(monkeypatch, said):
@@ -83,8 +85,10 @@ def test_an_unknown_device_has_a_rate_but_no_mfu(monkeypatch, said):
     scrape = Scrape(loop.agent.port)
     assert scrape.value("training_achieved_flops_per_second") > 0
     assert scrape.value("training_mfu_unavailable", reason="unknown_device") == 1
-    assert not scrape.all("training_mfu_ratio") and not scrape.all("training_promised_flops_total")
-    assert len(said()) == 1 and "peak_flops" in said()[0]
+    assert not scrape.all("training_mfu_ratio")
+    assert not scrape.all("training_promised_flops_total")
+    assert len(said()) == 1
+    assert "peak_flops" in said()[0]
 
 
 def test_severaldevices_of_one_process_sum_their_peaks(monkeypatch):

@@ -14,7 +14,8 @@ def test_names_as_drivers_print_them(row):
     if row["bf16_tflops"] == "unknown":
         assert table_peak(row["name"]) is None
     elif row["bf16_tflops"] == "none":
-        assert peak_flops(row["name"]) is None and table_peak(row["name"]).dtype == "fp16"
+        assert peak_flops(row["name"]) is None
+        assert table_peak(row["name"]).dtype == "fp16"
     else:
         assert peak_flops(row["name"]) == pytest.approx(float(row["bf16_tflops"]) * 1e12, rel=2e-3)
 

@@ -78,12 +78,14 @@ def test_two_hitches_are_no_slowdown_and_nor_are_those_that_were_always_there():
         rare.train(0.1, hitch).train(10)
     for _ in range(30):
         regular.train(10).train(0.1, hitch)
-    assert not rare.was_slow and not regular.was_slow
+    assert not rare.was_slow
+    assert not regular.was_slow
 
 
 def test_a_lasting_slowdown_becomes_the_new_normal():
     run = Run(step_seconds=4).train(60).train(7000, scale=2)
-    assert run.pace.slow and not run.train(400, scale=2).pace.slow
+    assert run.pace.slow
+    assert not run.train(400, scale=2).pace.slow
 
 
 def test_a_rank_that_waits_has_no_hotspot():

@@ -59,12 +59,15 @@ def test_a_profile_has_the_next_steps_which_count_but_leave_the_gauges_alone(tra
     before = job.agent.snapshot()
     exporter.profile(steps=2)
     after = job.train(3).agent.snapshot()
-    assert not torch.autograd._profiler_enabled() and after.step_seconds == before.step_seconds
-    assert (after.steps, after.model_flops) == (6, 12 * gpt_flops(16)) and not after.errors
+    assert not torch.autograd._profiler_enabled()
+    assert after.step_seconds == before.step_seconds
+    assert (after.steps, after.model_flops) == (6, 12 * gpt_flops(16))
+    assert not after.errors
     assert after.promised_flops - before.promised_flops <= 3 * PEAK * before.wall_seconds
     assert job.profile()["device_seconds"]["matmul"] > 0
     (trace,) = traces()
-    assert count_in(trace, "aten::cross_entropy_loss") == 2 and "TEARDOWN_CUPTI" not in os.environ
+    assert count_in(trace, "aten::cross_entropy_loss") == 2
+    assert "TEARDOWN_CUPTI" not in os.environ
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
@@ -78,7 +81,8 @@ def test_sampling_and_a_profile_change_no_bit_and_compile_nothing(monkeypatch, b
     jobs[1].start()
     compilations = private_api.compilations()
     exporter.profile()
-    assert jobs[1].train(6).profile() and private_api.compilations() == compilations
+    assert jobs[1].train(6).profile()
+    assert private_api.compilations() == compilations
     assert all(map(torch.equal, jobs[0].model.parameters(), jobs[1].model.parameters()))
 
 
@@ -101,7 +105,8 @@ def test_only_the_last_few_traces_are_kept(traces):
         job.train(1)
         eventually(lambda: job.agent.snapshot().evidence.get("profile") is not last)  # noqa: B023
         seen |= set(traces())
-    assert traces() == sorted(seen)[1:] and traces()[0].parent.stat().st_mode & 0o077 == 0
+    assert traces() == sorted(seen)[1:]
+    assert traces()[0].parent.stat().st_mode & 0o077 == 0
 
 
 def test_a_recent_trace_of_another_job_is_left(traces):
@@ -119,7 +124,8 @@ def test_another_thread_may_ask_and_the_end_of_the_run_keeps_what_there_is(trace
     asker.join()
     job.train(3)
     exporter.stop()
-    assert not torch.autograd._profiler_enabled() and [path.name[:6] for path in traces()] == ["rank0-"]
+    assert not torch.autograd._profiler_enabled()
+    assert [path.name[:6] for path in traces()] == ["rank0-"]
 
 
 def test_a_trace_that_the_run_has_no_time_to_read_is_left_for_explain(monkeypatch, said, traces):
@@ -137,7 +143,8 @@ def test_a_long_step_is_profiled_only_in_part(monkeypatch):
     exporter.profile()
     assert torch.autograd._profiler_enabled()
     job.model(job.batch, job.batch)[1].backward()
-    assert not torch.autograd._profiler_enabled() and job.profile()
+    assert not torch.autograd._profiler_enabled()
+    assert job.profile()
 
 
 def test_a_long_rollout_is_recorded_only_until_the_memory_is_spent(monkeypatch):
@@ -201,7 +208,8 @@ def test_the_profilers_own_thread_stops_it_however_the_run_ends(traces, ending):
 
         {ending}
     """)
-    assert "Traceback" not in done.stderr and len(traces()) == 1
+    assert "Traceback" not in done.stderr
+    assert len(traces()) == 1
 
 
 def own_profile(job):
@@ -222,7 +230,9 @@ def test_the_programs_own_profiler_comes_first(said, asked_at):
     for stage, products in enumerate(own_profile(job)):  # noqa: B007
         if stage == asked_at:
             exporter.profile()
-    assert products == 8 and "a profiler of its own" in eventually(said)[0] and not job.agent.snapshot().errors
+    assert products == 8
+    assert "a profiler of its own" in eventually(said)[0]
+    assert not job.agent.snapshot().errors
 
 
 @pytest.mark.parametrize(
@@ -238,14 +248,16 @@ def test_a_profile_is_declined_with_a_reason(monkeypatch, said, variables, reaso
         monkeypatch.setenv(name, value)
     Job().start()
     exporter.profile()
-    assert not torch.autograd._profiler_enabled() and reason in eventually(said)[0]
+    assert not torch.autograd._profiler_enabled()
+    assert reason in eventually(said)[0]
 
 
 def test_a_wrong_request_raises_nothing(said):
     exporter.profile()
     Job().start()
     exporter.profile(steps="3")
-    assert "takes 1 to 100 steps" in said()[0] and not torch.autograd._profiler_enabled()
+    assert "takes 1 to 100 steps" in said()[0]
+    assert not torch.autograd._profiler_enabled()
 
 
 def test_a_loaders_worker_that_is_forked_during_a_profile_does_not_record_for_good():
@@ -258,7 +270,8 @@ def test_a_loaders_worker_that_is_forked_during_a_profile_does_not_record_for_go
     job = Job().start()
     exporter.profile()
     (growth,) = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=growth_in_megabytes)
-    assert growth < 20 and job.train(3).profile()
+    assert growth < 20
+    assert job.train(3).profile()
 
 
 ASK_AS = """

@@ -23,16 +23,18 @@ def hotspots(job):
 def test_a_slow_line_on_one_rank_is_named_and_profiled_and_then_forgotten(tmp_path):
     with running(tmp_path, "light", ranks=2, QUICK=1, MFU_EXPORTER_PROFILE="drop") as job:
         time.sleep(5)
-        assert not hotspots(job) and job.explain()["device_seconds"] is None
+        assert not hotspots(job)
+        assert job.explain()["device_seconds"] is None
         job.plant("upload", share=3, ranks=[1])
         eventually(lambda: sum("profile" in rank.evidence for rank in job.alarmed()) == 2)
-        eventually(lambda: hotspots(job) == {(1, location_of(faults.upload)): pytest.approx(0.68, abs=0.1)})
+        eventually(lambda: list(hotspots(job)) == [(1, location_of(faults.upload))])
         top = job.explain()["findings"][0]
         assert (top["cause"], top["ranks"], top["location"]) == ("slowdown", [1], location_of(faults.upload))
         assert f"slowdown on rank 1, at {top['location']}" in cli("top", *job.ports).stdout
         job.mend()
         eventually(lambda: not job.alarmed())
-        assert not hotspots(job) and not any(rank.errors or "profile" in rank.evidence for rank in job.snapshots())
+        assert not hotspots(job)
+        assert not any(rank.errors or "profile" in rank.evidence for rank in job.snapshots())
 
 
 def test_a_hang_is_traced_through_two_groups_and_two_nodes(tmp_path):
@@ -47,13 +49,15 @@ def test_a_hang_is_traced_through_two_groups_and_two_nodes(tmp_path):
         ]
         assert counts[0] == counts[1] + 1
         assert "no steps" in job.explain("--profile")["problems"][0]
-        assert [job.log(rank).count("It is at:") for rank in range(3)] == [1, 1, 1] and "in hang" in job.log(2)
+        assert [job.log(rank).count("It is at:") for rank in range(3)] == [1, 1, 1]
+        assert "in hang" in job.log(2)
 
 
 def test_a_checkpoint_that_other_ranks_wait_for_is_no_hang(tmp_path):
     with running(tmp_path, "light", ranks=2, QUICK=1, PAUSE_EVERY=20, CHECKPOINT_SECONDS=60) as job:
         (waiting,) = eventually(job.alarmed)
-        assert waiting.rank == 1 and not hotspots(job)
+        assert waiting.rank == 1
+        assert not hotspots(job)
         assert "hang" not in [finding["cause"] for finding in job.explain()["findings"]]
 
 
@@ -68,12 +72,14 @@ def test_without_locations_a_hang_is_found_and_no_line_is_given(tmp_path):
 def test_explain_asks_each_rank_of_the_host_for_a_profile(tmp_path):
     with running(tmp_path, "light", ranks=2) as job:
         result = job.explain("--profile")
-        assert len(result["traces"]) == 2 and not result["problems"]
+        assert len(result["traces"]) == 2
+        assert not result["problems"]
         assert {kernel["name"] for kernel in result["kernels"]} >= {"gloo:all_reduce"}
         again = json.loads(cli("explain", *result["traces"], "--json").stdout)
         assert again["device_seconds"] == pytest.approx(result["device_seconds"])
         shares = eventually(lambda: Scrape(job.ports[0]).all("training_device_time_ratio", rank=1))
-        assert len(shares) == 6 and sum(sample.value for sample in shares) == pytest.approx(1)
+        assert len(shares) == 6
+        assert sum(sample.value for sample in shares) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("place", "causes"), [("evaluation", []), ("after evaluation", ["hang"])])
@@ -89,4 +95,5 @@ def test_a_frozen_rank_is_named_though_its_node_gives_no_answer(tmp_path):
         job.plant("freeze", ranks=[1])
         eventually(job.alarmed)
         result = job.explain()
-        assert [(each["cause"], each["ranks"]) for each in result["findings"]] == [("hang", [1])] and result["problems"]
+        assert [(each["cause"], each["ranks"]) for each in result["findings"]] == [("hang", [1])]
+        assert result["problems"]

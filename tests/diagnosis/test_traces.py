@@ -41,7 +41,8 @@ def test_the_split_of_a_real_trace(name, span, busy, compute, exposed):
 
 def test_kernels_count_whether_or_not_their_launch_is_in_the_trace():
     found = microseconds("h100_qwen_forward")
-    assert sum(found.values()) - found["idle"] == pytest.approx(45_647, rel=1e-4) and found["attention"] > 3000
+    assert sum(found.values()) - found["idle"] == pytest.approx(45_647, rel=1e-4)
+    assert found["attention"] > 3000
 
 
 def test_a_collective_need_not_be_named_nccl():
@@ -93,7 +94,8 @@ def test_the_rate_of_convolutions_and_products_is_their_flops_over_their_time(tm
     with FlopCounterMode(display=False) as counter:
         work()
     flops = found["matmul_flops_per_second"] * found["device_seconds"]["matmul"]
-    assert found["device"] == "CPU" and flops == pytest.approx(counter.get_total_flops(), rel=0.01)
+    assert found["device"] == "CPU"
+    assert flops == pytest.approx(counter.get_total_flops(), rel=0.01)
 
 
 class _Passing(torch.nn.Module):

@@ -31,7 +31,8 @@ def per_token(config):
 @pytest.mark.parametrize("row", rows_of("published-flops.json", "id"))
 def test_published_figures(row):
     flops = count_flops(row["config"], row["seq_lens"], convention=row["convention"])
-    assert type(flops) is int and flops == pytest.approx(row["flops"], rel=row["rel_tol"])
+    assert type(flops) is int
+    assert flops == pytest.approx(row["flops"], rel=row["rel_tol"])
 
 
 @pytest.mark.parametrize(

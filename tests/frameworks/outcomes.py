@@ -66,7 +66,8 @@ class Outcome:
     def __init__(self, folder, case):
         ranks = [json.loads(path.read_text()) for path in sorted(folder.glob(f"{case}.?.json"))]
         errors = "".join(rank.get("error", "") for rank in ranks)
-        assert ranks and not errors, errors
+        assert ranks, errors
+        assert not errors, errors
         self.shown, self.truths = [rank["shown"] for rank in ranks], [rank["truth"] for rank in ranks]
         self.agent = ranks[0]["agent"]
         self.truth = self.truths[0] | {
@@ -88,7 +89,8 @@ class Outcome:
         """A bare start() finds the model at the first update. `share` is that of the ranks which really ran."""
         unseen_steps = int(self.agent == "bare") if unseen_steps is None else unseen_steps
         assert set(self.each("steps")) == {self.truth["updates"] - unseen_steps}
-        assert not any(self.each("errors")) and all(self.each("mfu"))
+        assert not any(self.each("errors"))
+        assert all(self.each("mfu"))
         assert {info["flops_source"] for info in self.each("info")} == {source}
         for field, name in (("tokens", "tokens"), ("samples", "samples"), ("model_flops", "flops")):
             if name in self.truth:
@@ -100,7 +102,8 @@ class Outcome:
             assert mean(self.each("loss")) == pytest.approx(self.truth["mean_loss"], rel=1e-3)
         else:
             losses = [truth["loss"] for truth in self.truths]  # of a pipeline, only the last stage has one
-            assert any(losses) and self.each("loss") == [loss and pytest.approx(loss, rel=1e-3) for loss in losses]
+            assert any(losses)
+            assert self.each("loss") == [loss and pytest.approx(loss, rel=1e-3) for loss in losses]
 
     def check_rank_one_is_slow(self, late_seconds):
         """In every counted step, by that much."""

@@ -8,7 +8,8 @@ def test_the_ranks_add_up_with_their_losses_and_checkpoints(job, case):
     outcome = job.on_gloo(case)
     outcome.check_counts("formula")
     outcome.check_loss()
-    assert min(outcome.seconds("checkpoint")) > 0 and min(outcome.seconds("forward")) > 0
+    assert min(outcome.seconds("checkpoint")) > 0
+    assert min(outcome.seconds("forward")) > 0
     assert outcome.each("audit_ratio") == pytest.approx([1, 1], abs=0.001)
 
 

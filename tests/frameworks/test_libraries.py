@@ -19,7 +19,8 @@ def test_sentence_transformers(job, case):
     outcome = job.on_gloo(case)
     outcome.check_counts("trace", rel=0.002)  # BERT also runs a pooler that nothing uses
     outcome.check_loss()
-    assert outcome.seconds("eval") == outcome.seconds("reference") == [0] and outcome.seconds("checkpoint")[0] > 0
+    assert outcome.seconds("eval") == outcome.seconds("reference") == [0]
+    assert outcome.seconds("checkpoint")[0] > 0
 
 
 @pytest.mark.parametrize("where", ["on_gloo", "on_the_simulator"])

@@ -16,8 +16,10 @@ def drivers(tmp_path_factory):
 
 def test_one_setting_starts_the_agent_in_the_workers_that_train(drivers):
     shown = drivers["with_hook"]
-    assert shown["tokens"] == [3 * 32] * 2 and shown["model_flops"] == [3 * t_flops(16, 16)] * 2
-    assert not shown["idle_worker_has_torch"] and not shown["said"]
+    assert shown["tokens"] == [3 * 32] * 2
+    assert shown["model_flops"] == [3 * t_flops(16, 16)] * 2
+    assert not shown["idle_worker_has_torch"]
+    assert not shown["said"]
 
 
 @pytest.mark.parametrize("driver", ["started_in_driver", "under_run"])

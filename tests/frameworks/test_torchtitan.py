@@ -25,12 +25,14 @@ def test_packed_rows_under_context_parallelism(job):
 def test_waits_are_absent_where_collectives_are_compiled(job):
     assert all(job.on_gloo("tensor").each("sync_wait_seconds"))
     compiled = job.on_gloo("tensor compiled")
-    assert compiled.each("sync_wait_seconds") == [None, None] and not any(compiled.each("wait_shares"))
+    assert compiled.each("sync_wait_seconds") == [None, None]
+    assert not any(compiled.each("wait_shares"))
 
 
 def test_checkpoints_are_named_and_no_bit_changes(job):
     outcome = job.on_gloo("dense")
-    assert outcome.seconds("checkpoint")[0] > 0 and outcome.truths == job.on_gloo("dense unwatched").truths
+    assert outcome.seconds("checkpoint")[0] > 0
+    assert outcome.truths == job.on_gloo("dense unwatched").truths
 
 
 def test_its_cuda_graphs_on_the_simulator(job):
@@ -38,4 +40,6 @@ def test_its_cuda_graphs_on_the_simulator(job):
     assert outcome.truth["replays"] == 7  # of 8 micro-batches
     assert (outcome.shown[0]["steps"], outcome.per_step("samples")) == (4, outcome.truth["samples"])
     assert outcome.per_step("model_flops") == pytest.approx(outcome.truth["flops"], rel=0.02)
-    assert outcome.shown[0]["mfu"] > 0 and outcome.shown[0]["loss"] is not None and not outcome.shown[0]["errors"]
+    assert outcome.shown[0]["mfu"] > 0
+    assert outcome.shown[0]["loss"] is not None
+    assert not outcome.shown[0]["errors"]

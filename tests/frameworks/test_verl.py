@@ -7,7 +7,8 @@ def test_the_ranks_add_up_and_each_part_of_a_cycle_is_named(job, case):
     outcome.check_counts("formula")
     outcome.check_loss()
     assert outcome.truth["states"][1:] == ["generate"] * 2
-    assert min(outcome.seconds("generate")) >= 2 * 2.0 and min(outcome.seconds("reference")) > 0
+    assert min(outcome.seconds("generate")) >= 2 * 2.0
+    assert min(outcome.seconds("reference")) > 0
     assert outcome.seconds("eval") == [0, 0]
 
 

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import exporter
 from tests.support.cuda_sim import controls
-from tests.support.gpu import SIMULATED, needs_cuda, needs_simulator, occupy, settled
+from tests.support.gpu import needs_cuda, needs_simulator, occupy, settled
 
 pytestmark = needs_cuda
 
@@ -52,7 +52,8 @@ def train(model, *layout, steps=5):
 
 def pairs_in(agent, steps=5):
     last = settled(agent)
-    assert last.steps == steps and last.info["flops_source"] in ("trace", "observed")
+    assert last.steps == steps
+    assert last.info["flops_source"] in ("trace", "observed")
     return (last.model_flops / steps - WIDTH * TOKEN) / PAIR
 
 
@@ -83,13 +84,17 @@ def test_a_kernel_that_is_given_the_bounds_of_the_documents():
     assert pairs_in(train(Looped(packed), bounds)) == pytest.approx((100**2 + 300**2 + 112**2) / 2)
 
 
-def test_compiled_flex_attention():
+def compiled_flex_attention():
     mask = create_block_mask(lambda b, h, query, key: query >= key, 1, 1, WIDTH, WIDTH, "cpu").to("cuda")
     model = torch.compile(Looped(lambda *given: flex_attention(*given[:3], block_mask=given[3])))
-    last = settled(train(model, mask))
-    # The simulator computes no values, so there the mask is not known.
-    assert last.audit_ratio == pytest.approx(1) and last.model_flops >= 5 * WIDTH * TOKEN
-    assert SIMULATED or last.model_flops == pytest.approx(5 * (WIDTH * TOKEN + PAIR * WIDTH**2 / 2))
+    return settled(train(model, mask))
+
+
+def test_compiled_flex_attention():
+    """The simulator computes no values, so how much the mask keeps is left to test_real_models.py."""
+    last = compiled_flex_attention()
+    assert last.audit_ratio == pytest.approx(1)
+    assert 5 * WIDTH * TOKEN <= last.model_flops <= 5 * (WIDTH * TOKEN + PAIR * WIDTH**2)
 
 
 @needs_simulator
@@ -104,5 +109,6 @@ def test_an_audit_does_not_wait_for_the_device():
     for _ in range(3):
         model(ids, mask).backward()
         optimizer.step()
-    assert controls.count("syncs") == syncs and agent.snapshot().steps == 0
+    assert controls.count("syncs") == syncs
+    assert agent.snapshot().steps == 0
     assert settled(agent).audit_ratio == pytest.approx(1)

@@ -47,10 +47,12 @@ def test_a_profile_has_kernels_or_is_not_shown(said):
     exporter.profile(2)
     job.train(3)
     if SIMULATED:  # which has no CUPTI
-        assert "gave no kernels" in eventually(said)[0] and "profile" not in agent.snapshot().evidence
+        assert "gave no kernels" in eventually(said)[0]
+        assert "profile" not in agent.snapshot().evidence
     else:
         seconds = eventually(lambda: agent.snapshot().evidence.get("profile"))["device_seconds"]
-        assert seconds["matmul"] > 0 and seconds["other_compute"] > 0.05
+        assert seconds["matmul"] > 0
+        assert seconds["other_compute"] > 0.05
 
 
 @pytest.mark.parametrize("asked_first", [True, False])
@@ -65,4 +67,5 @@ def test_no_profile_goes_with_cuda_graphs(said, asked_first):
         tensor.neg_()
     if not asked_first:
         exporter.profile()
-    assert not torch.autograd._profiler_enabled() and "CUDA graphs" in eventually(said)[0]
+    assert not torch.autograd._profiler_enabled()
+    assert "CUDA graphs" in eventually(said)[0]

@@ -53,7 +53,9 @@ def test_each_replay_has_the_tokens_of_its_own_batch(update, warm_up_updates):
         finish()
     last, tokens = settled(agent), 8 * 8 + sum(range(1, 9))
     assert (last.steps, last.tokens, last.model_flops) == (8, tokens, pytest.approx(tokens * TIMED_TOKEN))
-    assert last.info["flops_source"] == "trace" and last.loss is not None and last.mfu > 0
+    assert last.info["flops_source"] == "trace"
+    assert last.loss is not None
+    assert last.mfu > 0
 
 
 @pytest.mark.parametrize("in_blocks", [False, True])
@@ -68,7 +70,8 @@ def test_the_time_between_replays_is_not_goodput(in_blocks):
             graph.replay()
         torch.cuda.synchronize()
     last = settled(agent)
-    assert last.steps == 12 and last.phase_seconds["backward"] == pytest.approx(12 * 0.03, rel=0.3)
+    assert last.steps == 12
+    assert last.phase_seconds["backward"] == pytest.approx(12 * 0.03, rel=0.3)
     assert last.goodput < 0.45
 
 
@@ -86,7 +89,8 @@ def test_an_evaluation_that_was_captured_with_gradients_is_not_billed(trains_by_
         evaluation.replay()
         (train if trains_by_graph else job.train)()
     last = settled(agent)
-    assert (last.steps, last.tokens) == (5, 55) and last.phase_seconds["eval"] > 0
+    assert (last.steps, last.tokens) == (5, 55)
+    assert last.phase_seconds["eval"] > 0
 
 
 @needs_simulator
@@ -101,7 +105,8 @@ def test_nothing_of_the_agent_is_captured():
             return controls.count("kernels") - before[0], controls.count("cudaMemcpyAsync") - before[1]
 
     plain, agent = launches(), exporter.start()
-    assert launches() == plain and settled(agent).steps == 2
+    assert launches() == plain
+    assert settled(agent).steps == 2
 
 
 def test_a_dropped_graph_frees_its_batch():
@@ -111,7 +116,8 @@ def test_a_dropped_graph_frees_its_batch():
     mask, model = weakref.ref(job.batch["attention_mask"]), weakref.ref(job.model)
     del job, graph
     gc.collect()
-    assert mask() is model() is None and settled(agent).steps == 1
+    assert mask() is model() is None
+    assert settled(agent).steps == 1
 
 
 def test_stop_collects_the_steps_of_a_thread_that_has_ended():

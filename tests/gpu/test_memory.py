@@ -29,7 +29,8 @@ def test_the_peak_outlasts_a_trainers_reset_and_a_retry_is_counted():
     torch.cuda.reset_accumulated_memory_stats()
     job.train()
     last = settled(agent)
-    assert last.allocator_peak_bytes == pytest.approx(2 * GIB, rel=0.1) and last.allocator_retries == retries + 1
+    assert last.allocator_peak_bytes == pytest.approx(2 * GIB, rel=0.1)
+    assert last.allocator_retries == retries + 1
 
 
 def test_an_allocator_that_keeps_no_figures_costs_only_those(monkeypatch):
@@ -41,7 +42,8 @@ def test_an_allocator_that_keeps_no_figures_costs_only_those(monkeypatch):
     agent = exporter.start(job.model)
     job.train(3)
     last = settled(agent)
-    assert (last.steps, last.allocator_peak_bytes) == (3, None) and not last.errors
+    assert (last.steps, last.allocator_peak_bytes) == (3, None)
+    assert not last.errors
 
 
 def test_a_device_like_apples_has_its_masks_and_losses_read_without_a_sync(monkeypatch):
@@ -55,4 +57,5 @@ def test_a_device_like_apples_has_its_masks_and_losses_read_without_a_sync(monke
     finally:
         torch.cuda.set_sync_debug_mode("default")
     last = settled(agent)
-    assert (last.steps, last.tokens, last.info["flops_source"]) == (10, 110, "trace") and last.loss is not None
+    assert (last.steps, last.tokens, last.info["flops_source"]) == (10, 110, "trace")
+    assert last.loss is not None

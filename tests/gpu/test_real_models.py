@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import exporter
+from tests.gpu import test_audit, test_timeline
 from tests.support.gpu import needs_cuda, needs_real_gpu, settled
 from tests.support.models import T_PAIR, T_TOKEN, llama, mask_of, module, scalar, t_flops, tokens
 from tests.support.oracle import EAGER, executed_flops
@@ -80,7 +81,8 @@ def counted(model, batch, **options):
         optimizer.step()
         optimizer.zero_grad()
     last = settled(agent)
-    assert last.steps == STEPS and last.mfu > 0
+    assert last.steps == STEPS
+    assert last.mfu > 0
     return last
 
 
@@ -93,7 +95,8 @@ def test_a_model_of_transformers(name, compiled):
     true = executed_flops(lambda: scalar(reference(**batch)).backward())
     last = counted(torch.compile(model.cuda()) if compiled else model.cuda(), batch, convention="full")
     print(f"\n{name}, {compiled=}: {last.model_flops / STEPS / true:.4f}, {last.info['flops_source']}")
-    assert last.model_flops / STEPS == pytest.approx(true, rel=0.01) and last.info["flops_source"] != "estimate"
+    assert last.model_flops / STEPS == pytest.approx(true, rel=0.01)
+    assert last.info["flops_source"] != "estimate"
 
 
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
@@ -103,11 +106,22 @@ def test_each_fused_attention_is_audited(backend):
     assert (last.model_flops, last.audit_ratio) == (STEPS * t_flops(64, 64), pytest.approx(1, abs=0.001))
 
 
+def test_compiled_flex_attention_is_billed_for_what_its_mask_keeps():
+    step = test_audit.WIDTH * test_audit.TOKEN + test_audit.PAIR * test_audit.WIDTH**2 / 2
+    assert test_audit.compiled_flex_attention().model_flops == pytest.approx(5 * step)
+
+
+def test_cuda_graphs_give_the_same_losses():
+    (plain, _), (watched, _) = map(test_timeline.in_cuda_graphs, (False, True))
+    assert watched == pytest.approx(plain, rel=1e-4)  # atomic adds make the embedding's backward vary by itself
+
+
 def test_a_padded_batch_with_recomputation():
     model = llama().cuda()
     model.gradient_checkpointing_enable()
     last = counted(model, TEXT | {"attention_mask": mask_of([64, 20], 64)})
-    assert (last.tokens, last.model_flops) == (STEPS * 84, STEPS * t_flops(64, 20)) and last.recomputed_flops > 0
+    assert (last.tokens, last.model_flops) == (STEPS * 84, STEPS * t_flops(64, 20))
+    assert last.recomputed_flops > 0
 
 
 def test_cudnns_recurrent_layers():

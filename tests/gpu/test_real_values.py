@@ -1,5 +1,6 @@
 """What only a real CUDA device can show. It prints each figure that it measures."""
 
+import copy
 import statistics
 
 import pytest
@@ -41,20 +42,31 @@ def test_the_card_and_its_peak(job):
     last, matrix = settled(agent), torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
     rate = max(2 * 8192**3 / timed(lambda: matrix @ matrix) for _ in range(10))
     print(f"\n{last.info}\npeak {last.peak_flops_per_second:.4g}, best product {rate:.4g}\n{readings}")
-    assert last.info["device"] == torch.cuda.get_device_name() and readings["memory_used_bytes"] > 1e9
+    assert last.info["device"] == torch.cuda.get_device_name()
+    assert readings["memory_used_bytes"] > 1e9
     assert 0.5 < rate / last.peak_flops_per_second < 1.15
 
 
-def test_step_time_and_mfu_match_synchronised_timing(job):
-    agent = exporter.start()
-    train(*job, 1)
-    seconds = timed(lambda: train(*job, 30)) / 30
+@pytest.mark.parametrize("compiled", [False, True])
+def test_step_time_and_mfu_match_synchronised_timing(job, compiled):
+    if compiled:
+        model = copy.deepcopy(job[0])
+        for layer in model.model.layers:
+            layer.compile()
+        job = model, torch.optim.SGD(model.parameters(), lr=1e-5), job[2]
+        train(*job, 2)
+    exporter.start(job[0])
+    train(*job, 4)  # in which the count is audited
+    with exporter.run("timed") as agent:
+        train(*job, 1)
+        seconds = timed(lambda: train(*job, 30)) / 30
     last = settled(agent)
     weights = LAYERS * (4 * WIDTH**2 + 3 * WIDTH * MLP) + WIDTH * VOCABULARY
     flops = ROWS * (6 * weights * LENGTH + 6 * LAYERS * WIDTH * LENGTH**2)
     expected = flops / seconds / last.peak_flops_per_second
     print(f"\nstep {last.step_seconds:.5f} s against {seconds:.5f}; MFU {last.mfu:.4f} against {expected:.4f}")
-    assert last.step_seconds == pytest.approx(seconds, rel=0.01) and last.mfu == pytest.approx(expected, rel=0.01)
+    assert last.step_seconds == pytest.approx(seconds, rel=0.01)
+    assert last.mfu == pytest.approx(expected, rel=0.01)
 
 
 def test_overhead_is_under_a_thousandth(job):

@@ -31,8 +31,10 @@ def test_it_gives_mfu_and_its_method_the_totals_the_parts_and_the_top_finding(ca
     assert title == r"mfu-exporter: run a\x1b[2J (llama) finished. These figures cover the whole job in this launch."
     assert float(mfu.split()[1].strip("%,")) == pytest.approx(100 * last.model_flops / last.promised_flops, abs=0.051)
     assert "masked convention, FLOPs: formula" in mfu
-    assert totals.startswith("  4 steps, 304 tokens, ") and totals.endswith(" 0 GPU-hours")
-    assert parts.startswith("  where the peak went: useful work ") and "top finding: " in finding
+    assert totals.startswith("  4 steps, 304 tokens, ")
+    assert totals.endswith(" 0 GPU-hours")
+    assert parts.startswith("  where the peak went: useful work ")
+    assert "top finding: " in finding
 
 
 @pytest.mark.parametrize(("options", "steps"), [({"summary": False}, 2), ({}, 0)])
@@ -51,18 +53,23 @@ def test_each_named_run_has_its_own(capsys):
             for _ in range(steps):
                 loop.step(torch.ones(2, 16))
         printed = capsys.readouterr().err
-        assert f"run {name} (Sequential) finished" in printed and f"  {steps} steps, " in printed
+        assert f"run {name} (Sequential) finished" in printed
+        assert f"  {steps} steps, " in printed
 
 
 def test_a_run_that_fails_says_so_and_keeps_its_exit_code():
     done = python(JOB + "raise MemoryError", check=False)
-    assert done.returncode == 1 and "failed with MemoryError." in done.stderr and "5 steps, 10 samples" in done.stderr
+    assert done.returncode == 1
+    assert "failed with MemoryError." in done.stderr
+    assert "5 steps, 10 samples" in done.stderr
 
 
 def test_rank_0_alone_prints_and_covers_its_host(tmp_path):
     (tmp_path / "job.py").write_text(JOB + "torch.distributed.init_process_group('gloo'); torch.distributed.barrier()")
     printed = run(*torchrun(2), tmp_path / "job.py", GLOO_SOCKET_IFNAME="lo").stderr
-    assert printed.count("These figures") == 1 and "the whole job, on 2 ranks" in printed and "25 samples" in printed
+    assert printed.count("These figures") == 1
+    assert "the whole job, on 2 ranks" in printed
+    assert "25 samples" in printed
     assert "cover only rank 0 of 16, on this host" in python(JOB, RANK=0, WORLD_SIZE=16).stderr
 
 
@@ -73,4 +80,5 @@ def test_an_mfu_of_only_some_steps_says_so_and_splits_no_peak(capsys):
             time.sleep(0.05)
     exporter.stop()
     printed = capsys.readouterr().err
-    assert "MFU leaves out some steps of rank 0" in printed and "where the time went" in printed
+    assert "MFU leaves out some steps of rank 0" in printed
+    assert "where the time went" in printed

@@ -36,4 +36,5 @@ def test_the_totals_of_distilgpt2_on_two_ranks_equal_an_independent_count(tmp_pa
     assert job["launches"][1]["began"] - killed_at < job["restart_seconds"] < job["wall_seconds"] < took
     assert job["breakdown"]["checkpoint"] > 0
     tokens = sum(length for rank in batches for batch in rank[3:] for length in batch)
-    assert "cover the whole job, on 2 ranks" in resumed.stderr and f"4 steps, {tokens:,} tokens" in resumed.stderr
+    assert "cover the whole job, on 2 ranks" in resumed.stderr
+    assert f"4 steps, {tokens:,} tokens" in resumed.stderr

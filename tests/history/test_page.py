@@ -29,9 +29,11 @@ def test_it_opens_offline_fits_the_screen_and_shows_users_text_as_text(browser, 
     page.goto(path.as_uri())
 
     assert (requests, problems, page.locator("script, img").count()) == ([path.as_uri()], [], 0)
-    assert page.title().startswith(HOSTILE) and page.inner_text("body").count(HOSTILE) >= 8
+    assert page.title().startswith(HOSTILE)
+    assert page.inner_text("body").count(HOSTILE) >= 8
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.inner_text("h1").startswith("MFU 33.3%") and page.locator("h1").bounding_box()["y"] < 400
+    assert page.inner_text("h1").startswith("MFU 33.3%")
+    assert page.locator("h1").bounding_box()["y"] < 400
     headings = ["MFU over time", "Where the peak went", "Ranks", "Findings", "Launches and set-up"]
     assert page.locator("h2").all_inner_texts() == headings
     (chart,) = page.locator("svg:visible").all()

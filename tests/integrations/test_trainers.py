@@ -49,7 +49,10 @@ class Spy:
         last, documents = exporter.start().snapshot(), [length for step in self.steps[skipped:] for length in step]
         assert (last.steps, last.tokens, last.samples) == (len(self.steps) - skipped, sum(documents), len(documents))
         assert not flops or last.model_flops == pytest.approx(t_flops(*documents))
-        assert last.steps > 1 and last.mfu > 0 and last.info["flops_source"] == "formula" and not last.errors
+        assert last.steps > 1
+        assert last.mfu > 0
+        assert last.info["flops_source"] == "formula"
+        assert not last.errors
         return last
 
 
@@ -88,7 +91,8 @@ def logged_losses(trainer):
 def test_loops(name, spy):
     example(name)
     last = spy.check(flops=name != "peft_lora")
-    assert last.perplexity == pytest.approx(math.exp(last.loss)) and last.loss == pytest.approx(6.9, abs=0.2)
+    assert last.perplexity == pytest.approx(math.exp(last.loss))
+    assert last.loss == pytest.approx(6.9, abs=0.2)
 
 
 @pytest.mark.parametrize("divisor", [1, 4])
@@ -127,8 +131,11 @@ def test_grpo_names_its_rollouts_and_its_log_probability_passes(toy, spy, tmp_pa
     reward = lambda completions, **_: [len(text) for text in completions]  # noqa: E731
     GRPOTrainer(model, reward, args=settings, train_dataset=data, processing_class=toy.tokenizer()).train()
     last = spy.check()
-    assert states >= {"generate", "reference", "training"} and "eval" not in states
-    assert last.phase_seconds["generate"] > 0 and last.phase_seconds["reference"] > 0 and last.update_mfu > last.mfu
+    assert states >= {"generate", "reference", "training"}
+    assert "eval" not in states
+    assert last.phase_seconds["generate"] > 0
+    assert last.phase_seconds["reference"] > 0
+    assert last.update_mfu > last.mfu
 
 
 def trainer_of(toy, folder, callbacks=(), **settings):
@@ -144,14 +151,16 @@ def test_trainer_with_accumulation_evaluation_and_resume(toy, spy, tmp_path):
     trainer.train()
     last = spy.check()
     assert last.loss == pytest.approx(logged_losses(trainer)[-1], abs=1e-3)
-    assert last.phase_seconds["eval"] > 0 and last.phase_seconds["checkpoint"] > 0
+    assert last.phase_seconds["eval"] > 0
+    assert last.phase_seconds["checkpoint"] > 0
     exporter.stop()
 
     spy.steps.clear()
     exporter.start()
     trainer_of(toy, tmp_path).train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
     last = spy.check()
-    assert last.steps == 2 and last.tokens_per_second == pytest.approx(last.tokens / last.wall_seconds)
+    assert last.steps == 2
+    assert last.tokens_per_second == pytest.approx(last.tokens / last.wall_seconds)
 
 
 def test_an_update_that_the_scaler_skips_joins_the_next_step(toy, spy, tmp_path):
@@ -174,7 +183,8 @@ def test_the_trainer_callback_reaches_loggers_that_come_before_it(toy, spy, tmp_
     seen = []
     trainer_of(toy, tmp_path, [Logger(), MFUCallback(peak_flops=1e12)]).train()
     assert seen[-1]["mfu"] == pytest.approx(spy.check(skipped=0).mfu)
-    assert seen[-2]["tflops_per_sec_per_gpu"] == pytest.approx(seen[-2]["mfu"]) and "mfu" not in seen[0]
+    assert seen[-2]["tflops_per_sec_per_gpu"] == pytest.approx(seen[-2]["mfu"])
+    assert "mfu" not in seen[0]
 
 
 def test_the_trainer_example(spy):

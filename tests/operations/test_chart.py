@@ -16,7 +16,9 @@ KINDS = "podmonitors,prometheusrules,configmaps"
 
 def test_install_upgrade_and_uninstall(cluster, tmp_path):
     notes = cluster.helm("install", "mfu", CHART).stdout
-    assert "mfu-exporter: enabled" in notes and "name: mfu-metrics" in notes and "21400" in notes
+    assert "mfu-exporter: enabled" in notes
+    assert "name: mfu-metrics" in notes
+    assert "21400" in notes
     monitor, rules, *boards = cluster.objects(KINDS)
     assert monitor["metadata"]["labels"]["release"] == rules["metadata"]["labels"]["release"] == "kube-prometheus-stack"
     assert [board["metadata"]["labels"]["grafana_dashboard"] for board in boards] == ["1", "1"]
@@ -24,9 +26,11 @@ def test_install_upgrade_and_uninstall(cluster, tmp_path):
 
     changes = "prometheusRelease=mine,alerts.mfuDrop.threshold=0.3,dashboards.enabled=false,podMonitor.namespaces={a}"
     warned = cluster.helm("upgrade", "mfu", CHART, "--set", changes, "--set", "alerts.straggler.for=5m").stdout
-    assert "WARNING: alerts.straggler.for" in warned and "WARNING" not in notes
+    assert "WARNING: alerts.straggler.for" in warned
+    assert "WARNING" not in notes
     monitor, rules = cluster.objects(KINDS)
-    assert monitor["spec"]["namespaceSelector"] == {"matchNames": ["a"]} and "(1 - 0.3)" in json.dumps(rules)
+    assert monitor["spec"]["namespaceSelector"] == {"matchNames": ["a"]}
+    assert "(1 - 0.3)" in json.dumps(rules)
     (tmp_path / "rules.yaml").write_text(json.dumps(rules["spec"]))
     run(program("promtool"), "check", "rules", tmp_path / "rules.yaml")
 
@@ -69,7 +73,8 @@ def test_the_server_accepts_every_field(cluster):
 )
 def test_a_wrong_value_is_refused(wrong, named):
     refused = run(program("helm"), "template", CHART, "--set-json", wrong, check=False)
-    assert refused.returncode != 0 and named in refused.stderr
+    assert refused.returncode != 0
+    assert named in refused.stderr
 
 
 def test_a_selector_of_several_matchers_makes_valid_rules(tmp_path):
@@ -88,7 +93,8 @@ def test_the_released_values_still_make_valid_rules(tmp_path):
     _, rules = list(yaml.safe_load_all(run(program("helm"), "template", tmp_path / "chart").stdout))[-2:]
     (tmp_path / "rules.yaml").write_text(json.dumps(rules["spec"]))
     run(program("promtool"), "check", "rules", tmp_path / "rules.yaml")
-    assert "TrainingRankLost" in json.dumps(rules) and "runbook_url" not in json.dumps(rules)
+    assert "TrainingRankLost" in json.dumps(rules)
+    assert "runbook_url" not in json.dumps(rules)
 
 
 JOB = {"batch.kubernetes.io/job-name": "from-job"}

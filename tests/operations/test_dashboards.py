@@ -32,7 +32,8 @@ def test_a_dashboard_passes_grafanas_schema_and_its_panels_do_not_overlap(board)
     validate({**board, "panels": panels, "annotations": {"list": listed}}, "dashboard", "Dashboard")
     places = [panel["gridPos"] for panel in board["panels"]]
     cells = [(at["x"] + x, at["y"] + y) for at in places for x in range(at["w"]) for y in range(at["h"])]
-    assert len(cells) == len(set(cells)) and max(x for x, _ in cells) == 23
+    assert len(cells) == len(set(cells))
+    assert max(x for x, _ in cells) == 23
 
 
 @pytest.mark.parametrize("panel", PANELS, ids=lambda panel: panel["title"])
@@ -49,7 +50,8 @@ def test_a_panel_passes_the_schema_of_its_type(panel):
     overrides = [each for override in panel["fieldConfig"].get("overrides", ()) for each in override["properties"]]
     assert {defaults["unit"], *(each["value"] for each in overrides if each["id"] == "unit")} <= units
     assert panel["type"] != "table" or defaults["unit"] == "string", "any other unit would abbreviate a rank"
-    assert panel["description"] and panel["datasource"]["uid"] == "${datasource}"
+    assert panel["description"]
+    assert panel["datasource"]["uid"] == "${datasource}"
 
 
 def test_rules_and_dashboards_read_only_series_that_exist():

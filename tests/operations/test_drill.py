@@ -30,10 +30,8 @@ def test_faults_under_ddp_and_every_dashboard_query(drill):
         drill.expect("slow rank", {DROP, STRAGGLER}, "straggler on rank 1")
         drill.expect("padding", {DROP}, "padding across its ranks")
         heard = drill.expect("hot", {DROP, STRAGGLER, ("GPUThrottled", "1")}, "throttling on rank 1")
-        assert (
-            "GPU-aaaa" in heard["GPUThrottled", "1"]["description"]
-            and "thermal" in heard["GPUThrottled", "1"]["description"]
-        )
+        assert "GPU-aaaa" in heard["GPUThrottled", "1"]["description"]
+        assert "thermal" in heard["GPUThrottled", "1"]["description"]
         drill.expect("hang", {("Stalled", "1")})
 
         assert drill.empty_panels() == {"Pods with GPUs that no agent watches"}
@@ -41,7 +39,8 @@ def test_faults_under_ddp_and_every_dashboard_query(drill):
         assert drill.server.value('count({__name__=~"training_.*", run="ddp", rank="1"})') <= 90
 
         os.kill(int((drill.folder / "1.pid").read_text()), signal.SIGKILL)
-        assert drill.expect("", {LOST})[LOST]["cause"] == "SIGKILL" and drill.verdict() == "failed"
+        assert drill.expect("", {LOST})[LOST]["cause"] == "SIGKILL"
+        assert drill.verdict() == "failed"
 
 
 def test_an_exception_in_one_rank_under_plain_torchrun(drill):
@@ -68,7 +67,8 @@ def test_a_stuck_rendezvous(drill):
     impatient = drill.prometheus("impatient", "--set", "alerts.stalled.limits.starting=6s")
     with impatient, drill.started("stuck", *RUN, sys.executable, "-c", meets, **job):
         heard = drill.expect("", {("Stalled", "0")})
-        assert "in state starting" in heard["Stalled", "0"]["description"] and drill.verdict() == "starting"
+        assert "in state starting" in heard["Stalled", "0"]["description"]
+        assert drill.verdict() == "starting"
         assert drill.server.value('pod:training_gpus:held{run="stuck"}') == 1
 
 
@@ -85,4 +85,5 @@ def test_a_healthy_run_and_its_finish_raise_nothing_on_either_of_two_scrapers(dr
         time.sleep(12)  # twice as long as a vanished run takes to fire
         finished = f'count(last_over_time(rank:training_finished:timestamp{{run="{run}"}}[1m]))'
         assert [server.value(finished) for server in (drill.server, second)] == [1 if layout == "single" else 2] * 2
-    assert drill.alerts() == {} and drill.verdict() == "finished"
+    assert drill.alerts() == {}
+    assert drill.verdict() == "finished"

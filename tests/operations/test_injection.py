@@ -55,13 +55,15 @@ def admit(cluster):
 )
 def test_other_pods_are_left_alone(admit, wanted):
     admitted = admit(wanted)
-    assert method_of(admitted) is None and "initContainers" not in admitted["spec"]
+    assert method_of(admitted) is None
+    assert "initContainers" not in admitted["spec"]
 
 
 def test_a_pod_that_no_way_fits_is_told_so_and_otherwise_left_alone(admit):
     home = {"volumes": [{"name": "home", "emptyDir": {}}]}
     admitted = admit(pod(spec=home, volumeMounts=[{"name": "home", "mountPath": "/root"}]))
-    assert method_of(admitted) == "none" and "initContainers" not in admitted["spec"]
+    assert method_of(admitted) == "none"
+    assert "initContainers" not in admitted["spec"]
 
 
 def test_a_restricted_and_guaranteed_pod_stays_both_and_keeps_all_that_it_had(admit):
@@ -93,7 +95,8 @@ def test_the_documented_patch_makes_the_same_pod(admit, cluster):
     )
     assert (method_of(by_policy), method_of(by_patch)) == ("command", None)
     assert by_policy["spec"].pop("imagePullSecrets") == [{"name": "ours"}]
-    assert by_policy["spec"] == by_patch["spec"] and by_policy["metadata"]["labels"] == by_patch["metadata"]["labels"]
+    assert by_policy["spec"] == by_patch["spec"]
+    assert by_policy["metadata"]["labels"] == by_patch["metadata"]["labels"]
 
 
 def as_the_kubelet_would(admitted, payload, root, entrypoint, image_variables):

@@ -112,7 +112,8 @@ def test_with_a_selector_no_rule_reads_beyond_its_release(release):
         expression = re.sub(r'"training_[^"]*"', "", rule["expr"].replace("({", "(training_any{"))
         read = re.findall(r"([\w:]*training_[\w:]+|ALERTS|kube_\w+)(\{[^}]*\})?", expression)
         own = f'scope="{rule["labels"]["scope"]}"'
-        assert read and all((own if re.search(":|ALERTS", name) else 'team="x"') in matchers for name, matchers in read)
+        assert read
+        assert all((own if re.search(":|ALERTS", name) else 'team="x"') in matchers for name, matchers in read)
 
 
 def test_a_pod_that_two_monitors_scrape_counts_once(check):

@@ -36,7 +36,9 @@ def test_with_only_torch_and_numpy_it_counts_keeps_a_record_and_lends_the_job_no
         f"import importlib.util; print([each for each in {(*LIBRARIES, 'exporter')} if importlib.util.find_spec(each)])"
     )
     done = injected(bare_python, TRAINS + looks, MFU_EXPORTER_PEAK_FLOPS=1e9, MFU_EXPORTER_RECORD=tmp_path / "record")
-    assert done.stdout == "[]\n" and "error" not in done.stderr and "3 steps" in done.stderr
+    assert done.stdout == "[]\n"
+    assert "error" not in done.stderr
+    assert "3 steps" in done.stderr
     summary = json.loads(run(sys.executable, "-m", "exporter", "summary", tmp_path / "record", "--json").stdout)
     assert summary["model_flops"] == 3 * 2 * (2 * 2 * 4 * 4)  # the input needs no gradient
 
@@ -48,14 +50,17 @@ def test_the_jobs_own_libraries_of_those_names_are_neither_shadowed_nor_used(inj
     (own / "sitecustomize.py").write_text("print('customised')")
     looks = f"print({{__import__(each).WHOSE for each in {(*LIBRARIES, 'exporter')}}})"
     done = injected(bare_python, TRAINS + looks, PYTHONPATH=own)
-    assert done.stdout == "customised\n{'own'}\n" and "error" not in done.stderr and "3 steps" in done.stderr
+    assert done.stdout == "customised\n{'own'}\n"
+    assert "error" not in done.stderr
+    assert "3 steps" in done.stderr
 
 
 def test_a_job_that_has_installed_the_agent_keeps_its_own(injected):
     done = injected(
         sys.executable, TRAINS + "import exporter; print(exporter.__file__, exporter.start().snapshot().steps)"
     )
-    assert done.stdout == f"{ROOT}/exporter/__init__.py 3\n" and done.stderr.count("serving") == 1
+    assert done.stdout == f"{ROOT}/exporter/__init__.py 3\n"
+    assert done.stderr.count("serving") == 1
 
 
 def test_it_is_inert_in_a_process_that_does_not_train(injected, bare_python):
@@ -82,7 +87,8 @@ _mfu_exporter.autostart.standby.begin_in_rank()
 print(urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open("http://127.0.0.1:{port}").read().decode())
 """
     done = injected(other_python(version), code, RANK=1, WORLD_SIZE=2, MFU_EXPORTER_PORT=port)
-    assert 'training_state{rank="1",run="default",state="starting"} 1.0' in done.stdout and not done.stderr
+    assert 'training_state{rank="1",run="default",state="starting"} 1.0' in done.stdout
+    assert not done.stderr
 
 
 def test_a_python_that_is_too_old_runs_as_it_did(injected, tmp_path):

@@ -44,4 +44,5 @@ def test_a_finish_raises_nothing_and_a_cancellation_one_warning(drill):
         kill_tree(cancelled, signal.SIGTERM)
     drill.expect("", {VANISHED})
     drill.run = "finishing"
-    assert drill.alerts() == {} and drill.verdict() == "finished"
+    assert drill.alerts() == {}
+    assert drill.verdict() == "finished"

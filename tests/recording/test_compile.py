@@ -59,8 +59,11 @@ def train(build, arrange, start_at=None, named=False, backend="aot_eager", compi
 def compare(build, arrange, start_at=0, named=False, **options):
     plain, warned, _ = train(build, arrange, **options)
     watched, also_warned, last = train(build, arrange, None if named else start_at, named, **options)
-    assert watched == plain and also_warned <= warned and plain[0][0]["unique_graphs"]
-    assert not last.errors and last.recompilations == 0
+    assert watched == plain
+    assert also_warned <= warned
+    assert plain[0][0]["unique_graphs"]
+    assert not last.errors
+    assert last.recompilations == 0
     return last
 
 
@@ -78,7 +81,8 @@ def compare(build, arrange, start_at=0, named=False, **options):
 )
 def test_compiled_models(build, arrange, flops, source, when):
     last = compare(build, arrange, **when)
-    assert last.steps >= 16 and last.model_flops == pytest.approx(last.steps * flops)
+    assert last.steps >= 16
+    assert last.model_flops == pytest.approx(last.steps * flops)
     assert last.info["flops_source"] == source
 
 

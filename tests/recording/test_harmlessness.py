@@ -1,5 +1,6 @@
 import copy
 import gc
+import inspect
 import io
 import pickle
 import threading
@@ -12,8 +13,32 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import exporter
+from exporter.accounting import step_work
+from exporter.accounting.totals import RunTotals
+from exporter.counting.audit import verdict
+from exporter.counting.audit.annotator import Annotator
+from exporter.counting.audit.parsed_log import LogReader
+from exporter.counting.audit.weights import WeightInventory
+from exporter.counting.cost_history import CostHistory
+from exporter.counting.op_trace.tracer import ForwardTracer
+from exporter.counting.priors.from_modules import ModuleTreeCounter
+from exporter.counting.products import terms
+from exporter.counting.products.attention_masks import MaskReader
+from exporter.counting.trainable_state import TrainableState
+from exporter.devices.hardware import HardwareLookup
+from exporter.devices.sensors import Sensors
+from exporter.introspection import batch_inputs, discovery, heap, sequence_lengths
+from exporter.recording.hooks import wrappers
+from exporter.recording.hooks.install import Hooks
+from exporter.recording.models import parallelism
 from exporter.recording.steps.backlog import MAX_QUEUED_MARKS
+from exporter.recording.steps.open_step import OpenStep
+from exporter.recording.timing.phase_tracker import PhaseTracker
+from exporter.recording.timing.sampling import Sampler
+from exporter.recording.timing.timeline import HostTimeline
 from exporter.runtime.errors import ErrorReporter
+from exporter.sinks.prometheus.server import NodeMetricsServer
+from exporter.torch_compat.operator_log import OperatorLog
 from tests.support.models import JIT, PEAK, Loop, SmallGPT, llama, mask_of, mlp, module, scalar, tokens, untabled_llama
 from tests.support.processes import Scrape, eventually, python
 
@@ -41,60 +66,71 @@ def test_losses_weights_and_random_state_are_bit_identical(build, tmp_path, monk
     monkeypatch.setenv("MFU_EXPORTER_CACHE_DIR", str(tmp_path))  # so that the CPU is measured in mid-run
     plain, _ = train(build)
     watched, agent = train(build, port=0)
-    assert watched == plain and agent.snapshot().mfu > 0 and not agent.snapshot().errors
+    assert watched == plain
+    assert agent.snapshot().mfu > 0
+    assert not agent.snapshot().errors
 
 
 PARTS = [
-    "introspection.heap.scan",
-    "introspection.discovery.forward_roots",
-    "introspection.discovery.input_spec_of",
-    "introspection.batch_inputs.read_batch",
-    "introspection.batch_inputs.loss_in",
-    "introspection.sequence_lengths.document_lengths",
-    "counting.trainable_state.TrainableState.changed",
-    "counting.resolver.ModuleTreeCounter",
-    "counting.measurement.attribute",
-    "counting.products.attention_masks.MaskReader.clue",
-    "counting.call_kind.judge",
-    "counting.cost_history.CostHistory.add",
-    "counting.measurement.WeightInventory",
-    "counting.audit.annotator.Annotator.begin",
-    "counting.audit.annotator.Annotator._note_for",
-    "counting.audit.parsed_log.LogReader.read",
-    "torch_compat.operator_log.OperatorLog.operators",
-    "counting.op_trace.tracer.ForwardTracer.begin",
-    "counting.op_trace.tracer.ForwardTracer._see",
-    "counting.op_trace.tracer.ForwardTracer._enter",
-    "counting.op_trace.tracer.ForwardTracer._leave",
-    "recording.models.run_info.layout_of",
-    "recording.models.run_info.HardwareLookup",
-    "recording.hooks.install.wrap_for",
-    "recording.hooks.install.Hooks.wrap_class",
-    "recording.timing.phase_tracker.perf_counter",
-    "recording.timing.phase_tracker.PhaseTracker.switch",
-    "recording.timing.phase_tracker.PhaseTracker.enter_named",
-    "recording.timing.timeline.HostTimeline.read",
-    "recording.timing.sampling.Sampler.plan",
-    "recording.steps.open_step.OpenStep.close",
-    "accounting.totals.work_of_calls",
-    "accounting.totals.RunTotals.add",
-    "accounting.totals.RunTotals.numbers",
-    "devices.sensors.Sensors._read_process",
-    "sinks.prometheus.server.NodeMetricsServer._join",
-    "sinks.prometheus.server.NodeMetricsServer._tick",
+    heap.scan,
+    discovery.forward_roots,
+    discovery.input_spec_of,
+    inspect.unwrap(batch_inputs.read_batch),
+    batch_inputs.loss_in,
+    sequence_lengths.document_lengths,
+    TrainableState.changed,
+    ModuleTreeCounter.cost_model,
+    terms.attribute,
+    MaskReader.clue,
+    verdict.judge,
+    CostHistory.add,
+    WeightInventory.__init__,
+    Annotator.begin,
+    Annotator._note_for,
+    Annotator._place,
+    LogReader.read,
+    OperatorLog.start,
+    OperatorLog.operators,
+    ForwardTracer.begin,
+    ForwardTracer._see,
+    ForwardTracer._enter,
+    ForwardTracer._leave,
+    parallelism.layout_of,
+    HardwareLookup.__init__,
+    wrappers.wrap_for,
+    Hooks.wrap_class,
+    PhaseTracker._mark,
+    PhaseTracker.switch,
+    PhaseTracker.enter_named,
+    inspect.unwrap(HostTimeline.read),
+    Sampler.plan,
+    OpenStep.close,
+    step_work.work_of_calls,
+    RunTotals.add,
+    RunTotals.numbers,
+    Sensors._read_process,
+    NodeMetricsServer._join,
+    NodeMetricsServer._tick,
 ]
 
 
-@pytest.mark.parametrize("part", PARTS)
-def test_an_error_in_any_part_is_counted_and_changes_no_weight(part, monkeypatch):
-    def broken(*args, **kwargs):
-        raise RuntimeError("injected")
+def broken(*args, **kwargs):
+    raise RuntimeError("injected")
 
-    plain, _ = train(untabled_llama)
-    monkeypatch.setattr(f"exporter.{part}", broken)
+
+@pytest.fixture(scope="module")
+def unwatched():
+    return train(untabled_llama)[0]
+
+
+@pytest.mark.parametrize("part", PARTS, ids=lambda part: part.__qualname__)
+def test_an_error_in_any_part_is_counted_and_changes_no_weight(part, unwatched, monkeypatch):
+    monkeypatch.setattr(part, "__code__", broken.__code__.replace(co_freevars=part.__code__.co_freevars))
     watched, agent = train(untabled_llama, peak_flops=PEAK)
-    assert watched == plain and eventually(lambda: agent.snapshot().errors, 10)
-    assert not torch.overrides._get_current_function_mode_stack() and not torch.autograd._profiler_enabled()
+    assert watched == unwatched
+    assert eventually(lambda: agent.snapshot().errors, 10)
+    assert not torch.overrides._get_current_function_mode_stack()
+    assert not torch.autograd._profiler_enabled()
 
 
 def test_each_different_error_is_logged_once(said):
@@ -150,7 +186,8 @@ def test_copies_pickles_scripts_and_schedulers_work_as_without_it():
         assert torch.equal(other(inputs), loop.model.forward(inputs))
     nn.init.zeros_(twin[2].weight)
     assert not torch.equal(twin(inputs), loop.model.forward(inputs))
-    assert loop.step(inputs).samples == 2 and loop.optimizer.param_groups[0]["lr"] == 1e-3 / 8
+    assert loop.step(inputs).samples == 2
+    assert loop.optimizer.param_groups[0]["lr"] == 1e-3 / 8
 
 
 @pytest.mark.parametrize("build", [llama, untabled_llama])
@@ -182,9 +219,11 @@ def test_stop_removes_every_hook_and_thread():
     before = hooked()
     for _ in range(2):
         loop = Loop(mlp())
-        assert loop.step(torch.ones(2, 16)).now.steps == 1 and hooked() != before
+        assert loop.step(torch.ones(2, 16)).now.steps == 1
+        assert hooked() != before
         exporter.stop()
-        assert hooked() == before and loop.agent.snapshot().state == "finished"
+        assert hooked() == before
+        assert loop.agent.snapshot().state == "finished"
         with pytest.raises(OSError):
             Scrape(loop.agent.port)
 
@@ -216,4 +255,5 @@ def test_short_steps_do_not_pile_up_when_nobody_scrapes(with_loader):
         model(batch).sum().backward()
         optimizer.step()
         longest = max(longest, len(agent._accountant.marks))
-    assert longest < 1.25 * MAX_QUEUED_MARKS and agent.snapshot().steps == len(batches)
+    assert longest < 1.25 * MAX_QUEUED_MARKS
+    assert agent.snapshot().steps == len(batches)

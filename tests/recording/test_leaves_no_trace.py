@@ -69,7 +69,8 @@ def test_a_local_class_a_replaced_layer_and_a_compiled_optimizer_are_freed():
     held = trial()
     torch._dynamo.reset()
     gc.collect(), gc.collect()
-    assert [reference() for reference in held] == [None, None] and agent.snapshot().samples
+    assert [reference() for reference in held] == [None, None]
+    assert agent.snapshot().samples
 
     loop = Loop(mlp())
     loop.step(X)
@@ -134,7 +135,9 @@ def test_a_users_mode_sees_none_of_the_agents_operations(mask, monkeypatch, tmp_
         return listing.operations
 
     plain, agent = operations(), exporter.start(model)
-    assert operations() == plain and agent.snapshot().samples == 2 and agent.snapshot().peak_flops_per_second
+    assert operations() == plain
+    assert agent.snapshot().samples == 2
+    assert agent.snapshot().peak_flops_per_second
 
 
 def jit_graph(model):
@@ -153,7 +156,9 @@ def test_a_traced_graph_is_the_same_and_no_peak_is_measured_for_it(graph_of, mon
     monkeypatch.setenv("MFU_EXPORTER_CACHE_DIR", str(tmp_path))
     model = mlp()
     plain, agent = graph_of(model), exporter.start(model)
-    assert graph_of(model) == plain and not agent.snapshot().errors and not list(tmp_path.iterdir())
+    assert graph_of(model) == plain
+    assert not agent.snapshot().errors
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_thread_that_is_building_a_tuple_does_not_notice_the_search_for_the_model():
@@ -204,7 +209,8 @@ def test_what_is_held_of_packed_128k_rows_is_bounded_when_nobody_scrapes(micro_b
         most_bytes = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert most_bytes < 30e6 and agent.snapshot().samples == (micro_batches and 200 * 2**13)
+    assert most_bytes < 30e6
+    assert agent.snapshot().samples == (micro_batches and 200 * 2**13)
 
 
 @pytest.mark.parametrize("logging_set_up", ["", "logging.basicConfig();"])

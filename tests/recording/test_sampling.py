@@ -26,7 +26,8 @@ def timed_steps(*costs):
 def test_details_stay_within_a_hundredth_of_the_time_and_none_is_starved(compute, waits, loss):
     steps = timed_steps(compute, waits, loss)
     spent = sum(len(own) * cost for own, cost in zip(steps, (compute, waits, loss), strict=True))
-    assert spent <= 0.01 * STEPS * (1 + 1e-9) and all(steps)
+    assert spent <= 0.01 * STEPS * (1 + 1e-9)
+    assert all(steps)
 
 
 @pytest.mark.parametrize("costs", [(0.009, 0.0, 0.0005), (0.003, 0.003, 0.003)])

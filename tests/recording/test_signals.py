@@ -92,7 +92,8 @@ def test_wherever_it_lands_in_a_step():
         before = agent.snapshot().tokens
         step()
         assert (agent.snapshot().tokens, agent.snapshot().state) == (before + 4, "training")
-    assert wanted > 40 and not agent.snapshot().errors
+    assert wanted > 40
+    assert not agent.snapshot().errors
 
 
 def test_wherever_it_lands_in_an_audit_no_log_or_mode_outlasts_the_next_step():
@@ -111,7 +112,8 @@ def test_wherever_it_lands_in_an_audit_no_log_or_mode_outlasts_the_next_step():
         sys.settrace(None)
         for _ in range(2):
             loop.step(torch.ones(1, 2))
-        assert not torch.autograd._profiler_enabled() and not torch.overrides._get_current_function_mode_stack()
+        assert not torch.autograd._profiler_enabled()
+        assert not torch.overrides._get_current_function_mode_stack()
         assert loop.step(torch.ones(1, 2)).model_flops == 16, f"after call {wanted}"
         exporter.stop()
         if next(seen) <= wanted:

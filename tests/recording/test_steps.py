@@ -52,7 +52,8 @@ def test_evaluation_and_generation_are_timed_but_not_counted():
     assert (loop.agent.snapshot().state, loop.agent.snapshot().tokens) == ("eval", 2560)
     grown = loop.step(tokens(1, 8))
     assert (grown.tokens, grown.now.state) == (8, "training")
-    assert grown.now.phase_seconds["eval"] > 0 and grown.now.phase_seconds["generate"] > 0
+    assert grown.now.phase_seconds["eval"] > 0
+    assert grown.now.phase_seconds["generate"] > 0
 
 
 def test_evaluation_mode_with_gradients_counts_only_if_backward_follows():
@@ -120,17 +121,20 @@ def test_a_hidden_model_asks_for_start_model_which_then_works(hidden_by, said):
     finally:
         gc.unfreeze()
     assert (grown.now.unavailable, grown.steps, grown.model_flops) == ("model_not_found", 1, None)
-    assert len(said()) == 1 and "start(model)" in said()[0]
+    assert len(said()) == 1
+    assert "start(model)" in said()[0]
     assert exporter.start(loop.model) is loop.agent
     grown = loop.step(X)
-    assert grown.model_flops == pytest.approx(3 * MLP_SAMPLE) and grown.now.mfu > 0
+    assert grown.model_flops == pytest.approx(3 * MLP_SAMPLE)
+    assert grown.now.mfu > 0
 
 
 def test_an_unknown_model_is_timed_with_one_warning(said):
     loop = Loop(nn.PReLU(), bare=True)
     last = [loop.step(X) for _ in range(1000)][-1].now
     assert (last.steps, last.mfu, last.model_flops, last.unavailable) == (999, None, None, "unknown_model")
-    assert last.step_seconds > 0 and len(said()) == 1
+    assert last.step_seconds > 0
+    assert len(said()) == 1
 
 
 def test_a_forward_that_cannot_be_seen_says_so_and_step_mends_it(said):
@@ -140,7 +144,8 @@ def test_a_forward_that_cannot_be_seen_says_so_and_step_mends_it(said):
         loop.model.lm_head(loop.model.model.forward(tokens(1, 8))[0]).sum().backward()
 
     assert [loop.run(unseen) for _ in range(3)][-1].now.unavailable == "no_forward_seen"
-    assert len(said()) == 1 and "exporter.step" in said()[0]
+    assert len(said()) == 1
+    assert "exporter.step" in said()[0]
     with exporter.step(seq_lens=[8]):
         loop.run(unseen)
     assert (loop.agent.snapshot().model_flops, loop.agent.snapshot().unavailable) == (t_flops(8), None)
@@ -193,7 +198,8 @@ def test_a_bad_argument_to_step_warns_once(bad, said):
         with exporter.step(**bad):
             pass
     assert (agent.snapshot().steps, agent.snapshot().model_flops) == (3, None)
-    assert len(said()) == 1 and next(iter(bad)) in said()[0]
+    assert len(said()) == 1
+    assert next(iter(bad)) in said()[0]
 
 
 def test_an_error_in_a_block_passes_through_and_ends_no_step(said):
@@ -227,8 +233,11 @@ def test_phases_are_recognised_without_user_code(tmp_path):
         last = loop.step(tokens(1, 8)).now
         assert last.phase_seconds["checkpoint"] > before
     spent = last.phase_seconds
-    assert spent["data"] >= 0.06 and min(spent["forward"], spent["backward"], spent["optimizer"]) > 0
-    assert sum(spent.values()) == pytest.approx(last.wall_seconds) and 0 < last.goodput < 1 and last.gc_seconds > 0
+    assert spent["data"] >= 0.06
+    assert min(spent["forward"], spent["backward"], spent["optimizer"]) > 0
+    assert sum(spent.values()) == pytest.approx(last.wall_seconds)
+    assert 0 < last.goodput < 1
+    assert last.gc_seconds > 0
 
 
 def test_sampled_steps_keep_exact_totals_and_their_phases(monkeypatch):
@@ -238,10 +247,13 @@ def test_sampled_steps_keep_exact_totals_and_their_phases(monkeypatch):
         kinds.append(not active.recorder._sampler.compute.on)
         loop.model[0].requires_grad_(index < 50)
         last = loop.step(batch).now
-    assert kinds.count(True) > 70 and kinds[70] and kinds[50]
+    assert kinds.count(True) > 70
+    assert kinds[70]
+    assert kinds[50]
     frozen = 2 * 16 * 32 + 4 * 32 * 4
     assert (last.steps, last.model_flops) == (100, pytest.approx(150 * (MLP_SAMPLE + frozen)))
-    assert last.phase_seconds["data"] >= 0.05 and sum(last.phase_seconds.values()) == pytest.approx(last.wall_seconds)
+    assert last.phase_seconds["data"] >= 0.05
+    assert sum(last.phase_seconds.values()) == pytest.approx(last.wall_seconds)
 
 
 @pytest.mark.parametrize("fused", [False, True])

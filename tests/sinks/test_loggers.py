@@ -111,7 +111,8 @@ def test_one_variable_reaches_every_logger_of_a_trainer_at_its_own_steps(tmp_pat
     for logged in (scalars(events.parent), mlflow, wandb, stdout):
         assert {name.removeprefix("efficiency/") for name in logged if "efficiency/" in name} - {"step"} == NAMES
         mfu = logged["efficiency/mfu"]
-        assert len(mfu) > 1 and 1000 < min(mfu) < max(mfu) == 1060
+        assert len(mfu) > 1
+        assert 1000 < min(mfu) < max(mfu) == 1060
         assert mfu[1060] == pytest.approx(1000 * logged["efficiency/tflops_per_sec_per_gpu"][1060], rel=0.002)
         assert sum(logged[f"efficiency/{phase}_share"][1060] for phase in PHASES) == pytest.approx(1, abs=0.002)
     assert [row["_step"] for row in rows if "train/loss" in row] == list(range(6))
@@ -167,7 +168,8 @@ def test_of_two_writers_the_one_in_use_gets_it_and_is_not_opened_again(tmp_path)
     train(loop, 2)
     exporter.stop()
     assert scalars(tmp_path / "train")["efficiency/mfu"] == {3: pytest.approx(expected, rel=0.5)}
-    assert list(scalars(tmp_path / "validation")) == ["loss"] and len(list(tmp_path.glob("*/*"))) == 2
+    assert list(scalars(tmp_path / "validation")) == ["loss"]
+    assert len(list(tmp_path.glob("*/*"))) == 2
     assert not hasattr(SummaryWriter.close, "__wrapped__")
 
 
@@ -184,7 +186,9 @@ def test_a_client_in_trouble_costs_one_warning(tmp_path, monkeypatch, said, trou
         eventually(said)
     train(loop, 3)
     exporter.stop()
-    assert len(said()) == 1 and trouble in said()[0] and loop.agent.snapshot().mfu
+    assert len(said()) == 1
+    assert trouble in said()[0]
+    assert loop.agent.snapshot().mfu
 
 
 def test_auto_is_silent_where_nothing_is_open(said):
@@ -196,7 +200,8 @@ def test_auto_is_silent_where_nothing_is_open(said):
 def test_a_full_standard_output_does_not_change_the_exit_code():
     code = LOOP + "exporter.start(log_to='stdout', peak_flops=1e9); train(6)"
     done = run("sh", "-c", '"$0" -c "$1" > /dev/full', sys.executable, code, PYTHONUNBUFFERED="")
-    assert "Exception ignored" not in done.stderr and "5 steps" in done.stderr
+    assert "Exception ignored" not in done.stderr
+    assert "5 steps" in done.stderr
 
 
 @pytest.mark.parametrize("options", [{"log_to": "wnadb"}, {"log_to": 3}, {"record": ""}, {"record": True}])

@@ -124,4 +124,6 @@ def test_otlp_is_off_unless_asked_and_a_missing_sdk_costs_one_warning(monkeypatc
     exporter.start()
     exporter.stop()
     assert not said()
-    assert Scrape(exporter.start(otlp=True).port).states() and len(said()) == 1 and "extra" in said()[0]
+    assert Scrape(exporter.start(otlp=True).port).states()
+    assert len(said()) == 1
+    assert "extra" in said()[0]

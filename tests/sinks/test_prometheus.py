@@ -23,7 +23,8 @@ def test_promtool_is_silent_and_labels_stay_text():
     assert {(sample.labels["run"], sample.labels["rank"]) for sample in scrape.samples} == {(AWKWARD, "0")}
     assert not {"job", "instance", "namespace", "pod", "container"} & {k for s in scrape.samples for k in s.labels}
     assert scrape.value("training_step_duration_seconds_bucket", le="+Inf") == scrape.value("training_steps_total") == 3
-    assert not scrape.all("training_mfu_unavailable") and scrape.value("training_mfu_implausible") == 0
+    assert not scrape.all("training_mfu_unavailable")
+    assert scrape.value("training_mfu_implausible") == 0
     assert scrape.value("training_last_step_timestamp_seconds") == pytest.approx(time.time(), abs=30)
     with pytest.raises(OSError, match="404"):
         get(f"http://127.0.0.1:{loop.agent.port}/other")
@@ -47,7 +48,8 @@ def test_the_hosts_own_registry_is_left_alone():
     counter = prometheus_client.Counter("host_requests", "The host program's own")
     try:
         names = Counter((s.name, *s.labels.values()) for s in Scrape(exporter.start().port).samples)
-        assert set(names.values()) == {1} and all(name[0].startswith("training_") for name in names)
+        assert set(names.values()) == {1}
+        assert all(name[0].startswith("training_") for name in names)
         assert b"training_" not in prometheus_client.generate_latest()
     finally:
         prometheus_client.REGISTRY.unregister(counter)
@@ -55,9 +57,8 @@ def test_the_hosts_own_registry_is_left_alone():
 
 def test_multiprocess_mode_changes_nothing(tmp_path):
     code = "import exporter; from tests.support.processes import Scrape; print(Scrape(exporter.start().port).states())"
-    assert python(code, PROMETHEUS_MULTIPROC_DIR=tmp_path).stdout == "{0: 'starting'}\n" and not list(
-        tmp_path.iterdir()
-    )
+    assert python(code, PROMETHEUS_MULTIPROC_DIR=tmp_path).stdout == "{0: 'starting'}\n"
+    assert not list(tmp_path.iterdir())
 
 
 def test_prometheus_returns_the_true_mfu_of_a_distilgpt2_fine_tune(tmp_path):

@@ -59,7 +59,8 @@ def test_pandas_reads_it_in_one_call_and_it_ends_with_the_agents_own_totals(tmp_
     assert (setup.kind, setup.version, setup.run, setup.versions["torch"]) == ("setup", 1, "sft", torch.__version__)
     assert (final.steps, final.samples, final.model_flops) == (5, 10, 10 * MLP_SAMPLE)
     assert (final.seconds, final.promised_flops) == pytest.approx((last.wall_seconds, last.promised_flops), rel=1e-3)
-    assert rows.kind.iloc[-1] == "end" and rows[rows.kind == "warm_up"].steps.tolist() == [1]
+    assert rows.kind.iloc[-1] == "end"
+    assert rows[rows.kind == "warm_up"].steps.tolist() == [1]
     assert set(LOSS_OF_PEAK_PHASES) < set(TIME_PARTS)
 
 
@@ -72,9 +73,11 @@ def test_named_runs_have_a_folder_each_whatever_they_are_called(tmp_path):
     exporter.stop()
     jobs = [summary_of(read(folder)) for folder in tmp_path.glob("sweep/*")]
     assert {job["run"]: job["steps"] for job in jobs} == {"plain": 6, "../up": 2, ".._up": 3, "界" * 256: 4}
-    assert {job["state"] for job in jobs} == {"finished"} and os.listdir(tmp_path) == ["sweep"]
+    assert {job["state"] for job in jobs} == {"finished"}
+    assert os.listdir(tmp_path) == ["sweep"]
     latest = summary_of(read(tmp_path / "sweep"))
-    assert latest["run"] == "plain" and "the latest of 4 named runs" in latest["notes"][0]
+    assert latest["run"] == "plain"
+    assert "the latest of 4 named runs" in latest["notes"][0]
 
 
 def test_a_profile_is_kept_with_its_trace(tmp_path):
@@ -84,7 +87,8 @@ def test_a_profile_is_kept_with_its_trace(tmp_path):
     eventually(lambda: "profile" in loop.agent.snapshot().evidence)
     exporter.stop()
     explained = _recorded(tmp_path)
-    assert explained["device_seconds"]["matmul"] > 0 and Path(explained["traces"][0]).parent == tmp_path / "traces"
+    assert explained["device_seconds"]["matmul"] > 0
+    assert Path(explained["traces"][0]).parent == tmp_path / "traces"
 
 
 def test_a_folder_that_cannot_be_made_costs_one_warning(tmp_path, said):
@@ -93,7 +97,9 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(tmp_path, said):
     eventually(said)
     train(loop, 3)
     exporter.stop()
-    assert len(said()) == 1 and os.strerror(errno.ENOTDIR) in said()[0] and loop.agent.snapshot().steps == 6
+    assert len(said()) == 1
+    assert os.strerror(errno.ENOTDIR) in said()[0]
+    assert loop.agent.snapshot().steps == 6
 
 
 @pytest.mark.parametrize("trouble", ["full", "emptied"])
@@ -126,7 +132,9 @@ def test_a_disk_that_never_answers_holds_up_neither_steps_nor_the_end(tmp_path, 
         exporter.stop()
     finally:
         answers.set()
-    assert loop.agent.snapshot().steps == 5 and len(said()) == 1 and "its disk is slow" in said()[0]
+    assert loop.agent.snapshot().steps == 5
+    assert len(said()) == 1
+    assert "its disk is slow" in said()[0]
 
 
 def test_the_worst_day_has_a_row_every_ten_seconds_and_is_under_5_mb(tmp_path, monkeypatch):

@@ -89,7 +89,8 @@ def test_ranks_killed_with_the_serving_rank_have_failed_and_a_stopped_one_has_no
     for rank in (0, 1):
         host.processes[rank].kill()
     scrape = host.shows({0: "failed", 1: "failed", 2: "training", 3: "training"}, seconds=20)
-    assert scrape.causes() == {0: "killed", 1: "killed"} and not scrape.all("training_mfu_ratio", rank=2)
+    assert scrape.causes() == {0: "killed", 1: "killed"}
+    assert not scrape.all("training_mfu_ratio", rank=2)
 
 
 @pytest.mark.parametrize("raises_first", [True, False])
@@ -127,7 +128,8 @@ def test_in_a_pod_the_final_state_is_served_once_more(host):
         with pytest.raises(Exception, match="timed out"):
             host.processes[rank].wait(2)
     scrape = Scrape(host.port)
-    assert scrape.states() == {0: "finished", 1: "failed"} and scrape.value("training_failure", cause="exit code 3")
+    assert scrape.states() == {0: "finished", 1: "failed"}
+    assert scrape.value("training_failure", cause="exit code 3")
     assert [host.processes[rank].wait(60) for rank in range(2)] == [0, 3]
 
 
@@ -147,9 +149,13 @@ def test_a_port_in_use_costs_one_warning_and_is_taken_when_it_comes_free(said):
     with socket.create_server(("127.0.0.1", 0)) as other_program:
         wanted = other_program.getsockname()[1]
         agent = exporter.start(port=wanted)
-        assert agent.port != wanted and Scrape(agent.port).states() == {0: "starting"}
-        assert len(said()) == 1 and str(agent.port) in said()[0] and "MFU_EXPORTER_PORT" in said()[0]
-    assert eventually(lambda: Scrape(wanted).states()) and agent.port == wanted
+        assert agent.port != wanted
+        assert Scrape(agent.port).states() == {0: "starting"}
+        assert len(said()) == 1
+        assert str(agent.port) in said()[0]
+        assert "MFU_EXPORTER_PORT" in said()[0]
+    assert eventually(lambda: Scrape(wanted).states())
+    assert agent.port == wanted
 
 
 def test_a_serving_thread_that_is_slow_to_stop_still_frees_its_port(monkeypatch):
@@ -190,7 +196,8 @@ def test_another_user_is_neither_heard_nor_followed(monkeypatch, said):
     assert Scrape(agent.port).states() == {0: "starting"}
     exporter.stop()
     with local_socket.lead(address):
-        assert Scrape(exporter.start().port).states() == {0: "starting"} and "another user" in said()[0]
+        assert Scrape(exporter.start().port).states() == {0: "starting"}
+        assert "another user" in said()[0]
 
 
 def test_slow_half_open_and_many_scrapers_add_no_thread_and_block_no_one():
@@ -206,7 +213,8 @@ def test_slow_half_open_and_many_scrapers_add_no_thread_and_block_no_one():
             pass
         assert all(b"training_state" in eager.makefile("rb").read() for eager in clients[300:])
         assert Scrape(agent.port).value("training_steps_total") == 1
-        assert set(threading.enumerate()) <= threads and clients[0].recv(1) == b""
+        assert set(threading.enumerate()) <= threads
+        assert clients[0].recv(1) == b""
 
 
 def test_nothing_is_left_on_disk(tmp_path):
@@ -220,7 +228,8 @@ def test_every_series_has_the_runs_own_labels(monkeypatch):
     common = {"team": 'a "b"\\ 5%=ü', "muted_alerts": "TrainingStraggler", "run": "default", "rank": "0"}
     assert scrape.all("training_state")[0].labels == common | {"model": "mine", "state": "starting"}
     assert all(common.items() <= sample.labels.items() for sample in scrape.samples)
-    assert scrape.value("training_mfu_floor_ratio") == 0.3 and not scrape.all("training_info", model="mine")
+    assert scrape.value("training_mfu_floor_ratio") == 0.3
+    assert not scrape.all("training_info", model="mine")
 
 
 def test_each_of_two_scrapers_sees_the_finish(host):
@@ -234,7 +243,8 @@ def test_each_of_two_scrapers_sees_the_finish(host):
         seen.append(Scrape(host.port).states())
         time.sleep(2)
         seen.append(Scrape(host.port).states())
-    assert seen == [{0: "training"}] * 2 + [{0: "finished"}] * 2 and host.processes[0].wait(60) == 0
+    assert seen == [{0: "training"}] * 2 + [{0: "finished"}] * 2
+    assert host.processes[0].wait(60) == 0
 
 
 def test_a_failure_that_a_cancellation_follows_at_once_is_not_shown():

@@ -25,7 +25,9 @@ def test_the_entry_names_the_port_that_the_job_got_and_goes_with_it(tmp_path, sa
         os.umask(umask)
     labels = {"node": socket.gethostname()}
     assert json.loads(entry.read_text()) == [{"targets": [f"127.0.0.1:{agent.port}"], "labels": labels}]
-    assert entry.stat().st_mode & 0o777 == 0o644 and Scrape(agent.port).states() and not said()
+    assert entry.stat().st_mode & 0o777 == 0o644
+    assert Scrape(agent.port).states()
+    assert not said()
     exporter.stop()
     assert not list(folder.iterdir())
 
@@ -63,6 +65,7 @@ def test_only_the_entries_of_jobs_that_are_gone_are_swept(tmp_path):
 def test_a_folder_that_cannot_be_made_costs_one_warning(tmp_path, said):
     (tmp_path / "file").touch()
     agent = exporter.start(targets_dir=tmp_path / "file/targets")
-    assert "targets_dir" in eventually(said)[0] and Scrape(agent.port).states() == {0: "starting"}
+    assert "targets_dir" in eventually(said)[0]
+    assert Scrape(agent.port).states() == {0: "starting"}
     exporter.stop()
     assert len(said()) == 1

@@ -40,8 +40,10 @@ def test_the_launcher_serves_every_scraper_a_page_that_dates_the_killed_rank_fir
         eventually(lambda: WAITING in running.said())
         scrape = Scrape(running.port)
         assert Scrape(running.port).text == scrape.text
-        assert running.launcher.wait(60) == 1 and "ChildFailedError" in running.said()
-    assert scrape.states() == {0: "failed", 1: "failed"} and scrape.causes() == {rank: how.name, 1 - rank: "torchrun"}
+        assert running.launcher.wait(60) == 1
+        assert "ChildFailedError" in running.said()
+    assert scrape.states() == {0: "failed", 1: "failed"}
+    assert scrape.causes() == {rank: how.name, 1 - rank: "torchrun"}
     killed, sibling = (scrape.value("training_alive_timestamp_seconds", rank=each) for each in (rank, 1 - rank))
     assert killed < sibling - 1
     assert [sample.labels["team"] for sample in scrape.samples] == ["nlp"] * 6, (

@@ -151,7 +151,8 @@ class Drill:
         eventually(lambda: self.alerts().keys() >= alerts)
         time.sleep(self.settling_seconds)  # for any that would follow them
         heard = self.alerts()
-        assert heard.keys() == alerts and all(self.run in text["description"] for text in heard.values()), heard
+        assert heard.keys() == alerts, heard
+        assert all(self.run in text["description"] for text in heard.values()), heard
         assert cause is None or heard["MFUDrop", None]["cause"] == cause, heard
         if fault:
             self.inject("")
