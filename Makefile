@@ -3,13 +3,34 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint gpu-check generate payload tools frameworks
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+NOT_QUICK := slow or servers or network or shared or gpu
+OLDEST_TORCH := 2.8.0
+NEWEST_TORCH := 2.16.0
+
+.PHONY: demo test test-rest test-any-torch test-matrix test-all lint
+.PHONY: gpu-wheels gpu-check generate payload tools frameworks matrix
 
 demo: $(VENV)/.demo
 	$(BIN)/mfu-exporter demo $(if $(STEPS),--steps $(STEPS)) $(ARGS)
 
+# The quick tests, which need no server, no root and no network.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python $(PYTEST) -m 'not ($(NOT_QUICK))' $(ARGS)
+
+test-rest: $(VENV)/.dev
+	$(BIN)/python $(PYTEST) -m '$(NOT_QUICK)' $(ARGS)
+
+# Counting and harmlessness, under PYTHON and whichever torch it has.
+test-any-torch:
+	$(PYTHON) $(PYTEST) -m 'not servers' tests/counting tests/recording tests/torch_compat tests/diagnosis/test_profiles.py $(ARGS)
+
+# The same on the oldest torch that the package accepts, and on the newest torch and Python.
+test-matrix: matrix
+	$(MAKE) test-any-torch PYTHON=.matrix/oldest/bin/python
+	$(MAKE) test-any-torch PYTHON=.matrix/newest/bin/python
+
+test-all: test test-rest test-matrix
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -17,11 +38,22 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Uses PYTHON as it is if that already has what the checks need, as a GPU machine's usually does.
+# Gathers all that gpu-check needs but torch and numpy, for the Python of the GPU's machine. It needs the network.
+GPU_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
+GPU_MACHINE ?= x86_64
+gpu-wheels: $(VENV)/.dev
+	rm -rf .gpu-wheels
+	mkdir .gpu-wheels
+	$(BIN)/uv pip compile --quiet pyproject.toml tests/gpu/requirements.txt --constraints constraints.txt \
+		--excludes tests/gpu/provided.txt --python-version $(GPU_PYTHON) --python-platform $(GPU_MACHINE)-manylinux_2_28 \
+		--output-file .gpu-wheels/requirements.txt
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) \
+		$(foreach each,2014 _2_17 _2_28,--platform manylinux$(each)_$(GPU_MACHINE)) \
+		--requirement .gpu-wheels/requirements.txt --dest .gpu-wheels
+
+# Uses PYTHON's own torch, and the wheels if they have been gathered. It installs nothing and needs no network.
 gpu-check:
-	@if $(PYTHON) -c 'import torch, transformers, pytest, pynvml, prometheus_client, psutil, platformdirs, wrapt' 2>/dev/null; \
-	then $(PYTHON) -m pytest -s tests/gpu; \
-	else $(MAKE) test ARGS='-n 0 -s tests/gpu'; fi
+	$(PYTHON) -m tests.gpu.check $(ARGS)
 
 # The files that are made from others: dashboards, plain alert rules, the metric table and the list of patches.
 generate: $(VENV)/.dev
@@ -62,6 +94,19 @@ frameworks: .frameworks/.done .tools/llamafactory/.done
 	echo 'raise ImportError' > $(@D)/source/src/kernels.py
 	touch $@
 
+# The environments of test-matrix. Each has PyPI's own build of its torch.
+matrix: .matrix/oldest/.done .matrix/newest/.done
+.matrix/oldest/.done: $(BIN)/python
+.matrix/newest/.done: .tools/python3.14/bin/python
+.matrix/oldest/.done: VERSION := $(OLDEST_TORCH)
+.matrix/newest/.done: VERSION := $(NEWEST_TORCH)
+.matrix/oldest/.done .matrix/newest/.done: tests/requirements-matrix.txt pyproject.toml constraints.txt $(VENV)/.dev
+	$(BIN)/uv venv --quiet --clear --python $(filter %/python,$^) $(@D)
+	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --constraints $(@D)/constraints.txt \
+		--requirements tests/requirements-matrix.txt --editable . torch==$(VERSION)
+	touch $@
+
 define layered
 	$(BIN)/python -m venv $(1)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
@@ -71,8 +116,11 @@ endef
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# The demo keeps a torch that the environment already has. TORCH names another version.
 $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable .
+	if [ -n '$(TORCH)' ] || $(BIN)/python -m pip show --quiet torch 2>/dev/null; \
+	then $(BIN)/python -m pip install --quiet --editable . $(if $(TORCH),torch==$(TORCH)); \
+	else $(PIP) --editable .; fi
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python

@@ -1,5 +1,7 @@
 import dataclasses
 import socket
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -131,3 +133,9 @@ def test_slurms_tasks_and_steps_stay_apart_unless_they_are_one_job(monkeypatch, 
     for name, value in ({"SLURM_JOB_NAME": "sft", "SLURM_JOB_ID": 41} | variables).items():
         monkeypatch.setenv(name, str(value))
     assert (identify(None).run, identify(None).slurm_job) == (run, slurm_job)
+
+
+def test_a_payload_that_is_too_old_to_know_the_agent_is_named(monkeypatch, said):
+    monkeypatch.setitem(sys.modules, "_mfu_exporter_hooks", SimpleNamespace(_is_the_agent=lambda spec: False))
+    exporter.start()
+    assert "payload is older" in said()[0]

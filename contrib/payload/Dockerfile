@@ -1,5 +1,5 @@
 # The image from which an init container copies the payload into a pod. From the root of a clone:
-#   docker build --file contrib/payload/Dockerfile --tag YOUR_REGISTRY/mfu-exporter-payload:0.1.0 .
+#   docker build --file contrib/payload/Dockerfile --tag YOUR_REGISTRY/mfu-exporter-payload:0.2.0 .
 FROM python:3.12-slim AS build
 COPY LICENSE /source/
 COPY exporter /source/exporter

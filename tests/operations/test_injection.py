@@ -33,7 +33,7 @@ def admit(cluster):
         return cluster.create(wanted, "--dry-run=server")
 
     cluster.helm(
-        "install", "mfu", CHART, "--set", "inject.image=mfu-exporter-payload:0.1.0,inject.imagePullSecrets={ours}"
+        "install", "mfu", CHART, "--set", "inject.image=mfu-exporter-payload:0.2.0,inject.imagePullSecrets={ours}"
     )
     for name, level in (("gpus", "privileged"), ("strict", "restricted")):
         labels = {"mfu-exporter/inject": "enabled", "pod-security.kubernetes.io/enforce": level}

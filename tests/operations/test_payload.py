@@ -63,6 +63,21 @@ def test_a_job_that_has_installed_the_agent_keeps_its_own(injected):
     assert done.stderr.count("serving") == 1
 
 
+def test_its_hooks_are_where_every_released_chart_looks_for_them(payload):
+    released = "exporter/cli/bootstrap"
+    assert (payload / released / "sitecustomize.py").is_file()
+    assert f"/{released}'" in (ROOT / "helm/mfu-exporter/templates/inject.yaml").read_text()
+
+
+def test_an_installed_agent_of_another_release_is_started_by_its_own_hooks(injected, bare_python, tmp_path):
+    (bootstrap := tmp_path / "site/exporter/cli/bootstrap").mkdir(parents=True)
+    (bootstrap.parents[1] / "__init__.py").touch()
+    (bootstrap / "sitecustomize.py").touch()
+    (bootstrap / "_mfu_exporter_hooks.py").write_text("def _start_with_first_optimizer(module): print('its own')")
+    done = injected(bare_python, TRAINS, PYTHONPATH=tmp_path / "site")
+    assert (done.stdout, done.stderr) == ("its own\n", "")
+
+
 def test_it_is_inert_in_a_process_that_does_not_train(injected, bare_python):
     code = """
 import os, sys, threading, torch

@@ -40,18 +40,18 @@ def build(folder):
     return folder
 
 
-def _needed(name):
+def needed(name):
     yield (found := importlib.metadata.distribution(name))
     for each in map(Requirement, found.requires or ()):
         if each.marker is None or each.marker.evaluate({"extra": ""}):
-            yield from _needed(each.name)
+            yield from needed(each.name)
 
 
 def bare_python(folder):
     """Its packages are links to those of the tests."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    for each in (*_needed("torch"), *_needed("numpy")):
+    for each in (*needed("torch"), *needed("numpy")):
         for top in {file.parts[0] for file in each.files} - {"..", "__pycache__"}:
             if not (packages / top).exists():
                 (packages / top).symlink_to(each.locate_file(top))

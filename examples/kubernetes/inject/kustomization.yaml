@@ -18,7 +18,7 @@ patches:
               - {name: mfu-exporter, emptyDir: {}}
             initContainers:
               - name: mfu-exporter
-                image: mfu-exporter-payload:0.1.0
+                image: mfu-exporter-payload:0.2.0
                 command: [cp, -R, /payload/., /opt/mfu-exporter]
                 volumeMounts:
                   - {name: mfu-exporter, mountPath: /opt/mfu-exporter}
