@@ -131,7 +131,7 @@ def start(
                 standby.give_way()
             elif not is_loader_worker():
                 _check_injected_hooks(errors)
-                tell_descendants()
+                tell_descendants(settings.run)
                 _agent = _best_agent(settings, errors)
                 _agent.begin(models, meter_provider, standby.give_way())
                 _exit_watcher.watch(stop)

@@ -21,7 +21,7 @@ from ..recording.hooks.user_blocks import PhaseBlock, StepBlock
 from ..recording.recorder import Recorder
 from ..recording.timing.gc_timer import GcTimer
 from ..runtime.errors import ErrorReporter
-from ..runtime.identity import Identity
+from ..runtime.identity import Identity, tell_descendants
 from ..settings import MAX_PROFILE_STEPS, Settings
 from ..torch_compat.counters import compilations
 from .handle import Agent, OpenRun
@@ -49,7 +49,7 @@ class LiveAgent(ServingAgent):
             self._accountant,
             settings,
             errors,
-            lambda: self._identify().world_size,
+            self._world_size,
             self._hooks.wrap_class,
             self._hooks.follow_events,
             self._sensors.watch,
@@ -96,6 +96,11 @@ class LiveAgent(ServingAgent):
         identity = super()._identify()
         self._closing.note(identity)
         return identity
+
+    def _world_size(self) -> int:
+        """Asked on the training thread as a model is found, by when any launcher has given this process its rank."""
+        tell_descendants(self.settings.run)
+        return self._identify().world_size
 
     def snapshot(self) -> Snapshot:
         return self.snapshot_of(self.runs.open[-1])

@@ -1,8 +1,9 @@
 """Which run and rank this process is."""
 
+import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from .signals import ignoring
@@ -17,7 +18,7 @@ _RANK_VARIABLES = (
 )
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "LOCAL_SIZE")
-_PARENT_VARIABLE = "_MFU_EXPORTER_PARENT"  # for the descendants of a process with an agent: its pid, and its launch
+_PARENT_VARIABLE = "_MFU_EXPORTER_PARENT"  # for the descendants of a process with an agent: its pid, run and launch
 _SLURM_OWN_STEPS = 0xFFFFFFF0  # numbers from here on stand for the batch script and its like
 
 
@@ -30,7 +31,7 @@ class Identity:
     world_size: int = 1
     job: str | None = None  # the same for the ranks of one launch; None for a process that is alone
     slurm_job: str = ""  # as scancel takes it: 41, or 41_3 in an array, and then .0 for a step
-    is_child: bool = False  # of a rank, whose variables it has inherited. It is a run of its own
+    is_child: bool = False  # of a process with an agent, whose run and rank it has inherited. So it has another name
 
 
 def _number(variable: str) -> int | None:
@@ -45,11 +46,6 @@ def _default_group() -> object:
 
 
 _group_at_fork: object = None
-
-
-def _note_fork() -> None:
-    global _group_at_fork
-    _group_at_fork = _default_group()
 
 
 def _has_forked_group() -> bool:
@@ -83,22 +79,56 @@ def _launch() -> str:
     return repr((_from_environment(), *map(os.environ.get, _JOB_VARIABLES)))
 
 
-@cache
-def _launch_of_parent(own_pid: int) -> str | None:
-    """That of the nearest ancestor which had an agent when it started this process, if it is still running."""
-    pid, _, launch = os.environ.get(_PARENT_VARIABLE, "").partition(" ")
-    if not pid.isdecimal():
-        return None
-    import psutil  # only here, to keep `import exporter` quick
+@dataclass(frozen=True)
+class _Parent:
+    """The nearest ancestor that had an agent when it started this process."""
 
-    with ignoring(psutil.Error):
-        if any(parent.pid == int(pid) for parent in psutil.Process().parents()):
-            return launch
+    run: str
+    launch: str
+
+
+def _told() -> tuple[int, _Parent] | None:
+    with ignoring(KeyError, ValueError, TypeError):
+        pid, run, launch = json.loads(os.environ[_PARENT_VARIABLE])
+        return pid, _Parent(run, launch)
     return None
 
 
-def _has_parents_place() -> bool:
-    return _launch_of_parent(os.getpid()) == _launch() and _from_torch() is None
+@cache
+def _parent() -> _Parent | None:
+    """None unless it is still running. It is first asked for before this process tells its own descendants."""
+    told = _told()
+    if told is None:
+        return None
+    import psutil  # only here, to keep `import exporter` quick
+
+    pid, parent = told
+    with ignoring(psutil.Error):
+        if any(ancestor.pid == pid for ancestor in psutil.Process().parents()):
+            # Multiprocessing passes the variables on as they are, which may be later than what was told.
+            return replace(parent, launch=_launch_at_birth) if _launch_at_birth is not None else parent
+    return None
+
+
+def _launch_if_being_spawned() -> str | None:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return _launch() if multiprocessing and hasattr(multiprocessing.current_process(), "_inheriting") else None
+
+
+_launch_at_birth = _launch_if_being_spawned()
+
+
+def _note_fork() -> None:
+    global _group_at_fork, _launch_at_birth
+    _group_at_fork = _default_group()
+    _launch_at_birth = _launch()
+    _parent.cache_clear()
+
+
+def _parent_of_helper() -> _Parent | None:
+    """The parent, if this process has only inherited its place."""
+    parent = _parent()
+    return parent if parent is not None and parent.launch == _launch() and _from_torch() is None else None
 
 
 def is_loader_worker() -> bool:
@@ -108,13 +138,15 @@ def is_loader_worker() -> bool:
 
 def is_helper() -> bool:
     """Whether this process only works for one that is measured, and was given no rank of its own."""
-    return is_loader_worker() or _has_parents_place()
+    return is_loader_worker() or _parent_of_helper() is not None
 
 
-def tell_descendants() -> None:
-    """That this process has an agent."""
-    _launch_of_parent(os.getpid())  # while the variable is still the parent's
-    os.environ[_PARENT_VARIABLE] = f"{os.getpid()} {_launch()}"
+def tell_descendants(run: str | None) -> None:
+    """That this process has an agent. For the training thread, and again whenever a launcher may have set a rank."""
+    _parent()  # while the variable is still the parent's
+    told = json.dumps([os.getpid(), _run_name(run), _launch()])
+    if os.environ.get(_PARENT_VARIABLE) != told:
+        os.environ[_PARENT_VARIABLE] = told
 
 
 def release_descendants() -> None:
@@ -158,12 +190,20 @@ def as_label(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def _run_name(given: str | None) -> str:
+    return as_label(given or _scheduler_name())
+
+
 def identify(run: str | None, known: Identity | None = None) -> Identity:
     """Asked again as the run goes on, since ranks can be assigned after `start()`. What was `known` is kept."""
-    run, slurm_job = as_label(run or _scheduler_name()), _slurm_job()
+    run = _run_name(run)
+    slurm_job = _slurm_job()
     was_a_rank = known is not None and known.job is not None  # so its group has only been destroyed
-    if not was_a_rank and _has_parents_place() and (_from_environment() is not None or _has_forked_group()):
+    parent = None if was_a_rank else _parent_of_helper()
+    if parent is not None and parent.run == run:
         return Identity(f"{run}-child-{os.getpid()}", slurm_job=slurm_job, is_child=True)
+    if parent is not None:
+        return Identity(run, slurm_job=slurm_job)
     place = _from_torch() or (None if known and known.job else _from_environment())
     if place is None:
         return known or Identity(run, slurm_job=slurm_job)
