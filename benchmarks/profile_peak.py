@@ -5,6 +5,7 @@
 Each kind of work runs in a process of its own, after a profile has begun, and never calls the model.
 """
 
+import resource
 import subprocess
 import sys
 import time
@@ -36,7 +37,7 @@ def measure(name):
         began = time.perf_counter()
         WORK[name]()
         longest = max(longest, time.perf_counter() - began)
-    peak = memory.most_resident_bytes() - before
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     print(f"{name:20}{peak / 2**20:5.0f} MB of {MAX_PEAK_BYTES / 2**20:.0f}, and a pause of {longest:.1f} s")
     return peak <= MAX_PEAK_BYTES
 

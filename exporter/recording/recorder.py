@@ -171,6 +171,8 @@ class Recorder:
         try:
             recorded = token.previous_phase is not None
             self.forward.leave(token, output, returned)
+            if token.measurement is not None:
+                self.profiler.note_activations()
             if recorded and (
                 token.call is None or token.in_eval_mode or len(self._accountant.marks) > MAX_QUEUED_MARKS
             ):

@@ -8,7 +8,6 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
-OWN_STATUS = Path("/proc/self/status")
 # By the controller's name in /proc/self/cgroup, which is empty in version 2: the files of the limit and of the use,
 # and the row of memory.stat with the cached files that the kernel would drop first.
 _FILES = {
@@ -25,12 +24,6 @@ def trim_heap() -> None:
     """Has glibc hand back the pages that are free. Until then, what is put into them does not show as growth."""
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def most_resident_bytes() -> int:
-    """So far. 0 where the system does not say."""
-    rows = OWN_STATUS.read_text().splitlines() if OWN_STATUS.exists() else []
-    return next((1024 * int(row.split()[1]) for row in rows if row.startswith("VmHWM:")), 0)
 
 
 def free_bytes() -> int:

@@ -2,12 +2,34 @@
 
 import ctypes
 import gc
+import os
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
+import psutil
+
 COLLECTING_SECONDS = 0.01  # for which collections come often, so that one falls on the summoned thread
+_HURRIED = 1, 2**30, 2**30  # thresholds with which only the youngest objects are looked at
+
+# While the collector is hurried: the program's own thresholds, and the callback.
+_hurry: tuple[tuple[int, int, int], Callable[[str, Any], None]] | None = None
+
+
+def _calm_the_collector() -> None:
+    global _hurry
+    if _hurry is not None:
+        thresholds, callback = _hurry
+        if gc.get_threshold()[:2] == _HURRIED[:2]:  # or else the program has just set its own
+            gc.set_threshold(*thresholds)
+        if callback in gc.callbacks:
+            gc.callbacks.remove(callback)
+        _hurry = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_calm_the_collector)
 
 
 def can_summon_this_thread() -> bool:
@@ -26,6 +48,8 @@ class Summons:
         self._thread = threading.get_ident()
         self._is_main_thread = threading.current_thread() is threading.main_thread()
         self._is_queued = False
+        self._native_id = threading.get_native_id()
+        self._cpu_times: object = None  # of that thread, at the last look
 
     def withdraw(self) -> None:
         self._action = None
@@ -33,8 +57,14 @@ class Summons:
     def deliver(self) -> None:
         if self._is_main_thread:
             self._queue_pending_call()
-        else:
+        elif self._has_moved():
             self._hurry_the_collector()
+
+    def _has_moved(self) -> bool:
+        """A thread that is blocked cannot answer, and may stay so for hours."""
+        before = self._cpu_times
+        self._cpu_times = [thread for thread in psutil.Process().threads() if thread.id == self._native_id]
+        return self._cpu_times != before
 
     def _queue_pending_call(self) -> None:
         """Python is given `PyObject_IsTrue` to call on this object.
@@ -54,16 +84,14 @@ class Summons:
 
     def _hurry_the_collector(self) -> None:
         """Only the main thread takes pending calls. The collector's callbacks run on any thread that makes objects."""
-        thresholds, callback = gc.get_threshold(), self.on_collection
-        never = 2**30  # so that only the youngest objects are looked at
-        gc.callbacks.append(callback)
+        global _hurry
+        _hurry = gc.get_threshold(), self.on_collection
         try:
-            gc.set_threshold(1, never, never)
+            gc.callbacks.append(self.on_collection)
+            gc.set_threshold(*_HURRIED)
             time.sleep(COLLECTING_SECONDS)
         finally:
-            if gc.get_threshold()[:2] == (1, never):  # or else the program has just set its own
-                gc.set_threshold(*thresholds)
-            gc.callbacks.remove(callback)
+            _calm_the_collector()
 
     def on_collection(self, phase: str, details: Any) -> None:
         if phase == "stop":

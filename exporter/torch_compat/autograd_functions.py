@@ -30,7 +30,8 @@ class RunningFunction:
 
 def _forwards_of(kind: type[Any]) -> Iterator[CodeType]:
     for subclass in kind.__subclasses__():
-        if isinstance(code := getattr(getattr(subclass, "forward", None), "__code__", None), CodeType):
+        code = getattr(inspect.unwrap(subclass.forward), "__code__", None)  # a decorator's is shared with other code
+        if isinstance(code, CodeType):
             yield code
         yield from _forwards_of(subclass)
 
@@ -58,7 +59,12 @@ class FunctionFinder:
         return None if frame is None else RunningFunction(frame)
 
 
+def packing_hook() -> object:
+    """The function that is given each tensor which is saved for backward now, if there is one."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    return None if hooks is None else hooks[0]
+
+
 def in_plain_checkpoint() -> bool:
     """Whether a non-re-entrant checkpoint is dropping the activations made now."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks is not None and "_checkpoint_hook" in getattr(hooks[0], "__qualname__", "")
+    return "_checkpoint_hook" in getattr(packing_hook(), "__qualname__", "")

@@ -219,15 +219,15 @@ def _failed_probe(feature: Feature) -> str | None:
     def run() -> None:
         try:
             if not probe():
-                problems.append("its probe gave a wrong answer")
+                problems.append(f"the probe of `{feature.name}` gave a wrong answer")
         except Exception as error:
-            problems.append(f"its probe raised {error!r}")
+            problems.append(f"the probe of `{feature.name}` raised {error!r}")
 
     try:
         from .probes import PROBES
     except Exception as error:
         raise_if_from_signal_handler(error)
-        return f"its probe raised {error!r}"
+        return f"the probe of `{feature.name}` raised {error!r}"
     if feature.name in PROBES:
         probe = PROBES[feature.name]
         thread = threading.Thread(target=run, name="mfu-exporter-probe")

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 from . import private_api, profiler_lease
-from .autograd_functions import FunctionFinder, in_plain_checkpoint
+from .autograd_functions import FunctionFinder, packing_hook
 from .kineto import Kineto
 from .operator_log import OperatorLog, labelled
 
@@ -57,13 +56,10 @@ def _trace() -> bool:
             seen.append(function is not None and any(argument is given for argument in function.arguments()))
             return given.neg()
 
-    def block(given: torch.Tensor) -> torch.Tensor:
-        seen.append(in_plain_checkpoint())
-        return given.neg()
-
     Kernel.apply(_weight())  # type: ignore[no-untyped-call]
-    checkpoint(block, _weight(), use_reentrant=False, preserve_rng_state=False)
-    return seen == [True, True] and not in_plain_checkpoint() and FunctionFinder().enclosing() is None
+    with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.neg):  # which is how a checkpoint works
+        seen.append(packing_hook() is torch.neg)
+    return seen == [True, True] and packing_hook() is None and FunctionFinder().enclosing() is None
 
 
 def _profiler() -> bool:

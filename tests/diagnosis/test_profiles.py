@@ -16,7 +16,6 @@ import torch
 import exporter
 from exporter.diagnosis import profile_channel, profiles, trace_files, watcher
 from exporter.recording.steps import profile_memory, step_profiler
-from exporter.runtime import memory
 from exporter.torch_compat import private_api
 from tests.support.models import PEAK, SmallGPT, gpt_flops, tokens
 from tests.support.processes import eventually, get, python
@@ -150,7 +149,6 @@ def test_a_long_step_is_profiled_only_in_part(monkeypatch):
 def test_a_long_rollout_is_recorded_only_until_the_memory_is_spent(monkeypatch):
     monkeypatch.setattr(step_profiler, "MAX_SECONDS", math.inf)
     monkeypatch.setattr(profile_memory, "MAX_PEAK_BYTES", 2**23)
-    monkeypatch.setattr(memory, "most_resident_bytes", int)  # which other tests have raised
     job = Job().start()
     exporter.profile()
     with exporter.phase("generate"), torch.no_grad():

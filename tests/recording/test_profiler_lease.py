@@ -99,6 +99,17 @@ def test_a_profile_ends_at_its_limit_though_the_model_is_never_called_again(monk
     assert gc.get_threshold() == thresholds
 
 
+def test_the_collector_is_left_alone_while_the_profiles_thread_is_blocked(monkeypatch):
+    changes = []
+    monkeypatch.setattr(step_profiler, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(gc, "set_threshold", lambda *thresholds: changes.append(thresholds))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(profiled_loop).result()
+        eventually(lambda: changes)
+        time.sleep(25 * profiler_lease.LOOK_SECONDS)
+        assert len(changes) <= 2
+
+
 def test_activations_on_a_cpu_are_not_taken_for_the_record(monkeypatch):
     monkeypatch.setattr(profile_memory, "MAX_PEAK_BYTES", 2**27)
     loop, inputs, seen = Loop(mlp()), torch.ones(2**18, 16), []

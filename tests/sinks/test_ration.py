@@ -22,3 +22,9 @@ def test_whatever_its_clients_do_the_serving_thread_keeps_to_its_share(requests)
         assert allowed.rest_seconds() == 0, "an ordinary scrape does not wait"
     finally:
         ration.monotonic, ration.thread_time = clocks
+
+
+def test_a_long_collection_on_the_thread_does_not_make_a_scrape_time_out(monkeypatch):
+    allowed, used = ration.CpuRation(), ration.thread_time()
+    monkeypatch.setattr(ration, "thread_time", lambda: used + 0.5)
+    assert 0 < allowed.rest_seconds() <= 2

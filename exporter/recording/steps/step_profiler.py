@@ -10,6 +10,7 @@ import torch
 
 from ...core.phases import PAUSE_PHASES
 from ...runtime.errors import ErrorReporter
+from ...runtime.memory import resident_bytes
 from ...torch_compat import capabilities, kineto
 from ...torch_compat.kineto import Kineto
 from ...torch_compat.private_api import dynamo_skip_recursive, in_backward
@@ -53,6 +54,7 @@ class StepProfiler:
         self._errors = errors
         self._kineto: Kineto | None = None
         self._memory: ProfileMemory | None = None  # while it records
+        self._bytes_after_forward = 0
         self._steps_left = 0
         self._deadline = math.inf
 
@@ -63,6 +65,11 @@ class StepProfiler:
     @property
     def _is_recording(self) -> bool:
         return self._memory is not None
+
+    def note_activations(self) -> None:
+        """Just after a measured forward, as one of each kind and size is. On a CPU they must not pass for a record."""
+        if self.device.type == "cpu":
+            self._bytes_after_forward = max(self._bytes_after_forward, resident_bytes())
 
     @dynamo_skip_recursive
     def between_steps(self, steps_ended: int) -> None:
@@ -161,7 +168,7 @@ class StepProfiler:
             self._start(profile)
 
     def _start(self, profile: Kineto) -> None:
-        self._memory = ProfileMemory(holds_activations=self.device.type == "cpu")
+        self._memory = ProfileMemory(self._bytes_after_forward)
         self._deadline = perf_counter() + MAX_SECONDS
         profile.start()
 

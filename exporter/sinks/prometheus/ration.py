@@ -4,6 +4,8 @@ from time import monotonic, thread_time
 
 SHARE = 0.02
 SAVED_SECONDS = 0.05  # of CPU time that it may save up, so that scrapers which come together do not wait
+# A collection of the program's whole heap can fall on this thread, and must not silence the port for long.
+MAX_REST_SECONDS = 2.0
 
 
 class CpuRation:
@@ -18,6 +20,6 @@ class CpuRation:
         """How long it must now rest, for what it has used since it last asked."""
         now, used_seconds = monotonic(), thread_time()
         earned = min(SAVED_SECONDS, self._left_seconds + SHARE * (now - self._asked_at))
-        self._left_seconds = earned - (used_seconds - self._used_seconds)
+        self._left_seconds = max(earned - (used_seconds - self._used_seconds), -SHARE * MAX_REST_SECONDS)
         self._asked_at, self._used_seconds = now, used_seconds
         return max(0.0, -self._left_seconds / SHARE)
