@@ -9,6 +9,7 @@ from tests.support.processes import python
 from tests.support.shared import ROOT
 
 
+@pytest.mark.slow
 def test_the_documented_adapter_and_sink_work_with_no_other_change(tmp_path):
     shutil.copytree(ROOT / "exporter", tmp_path / "exporter")
     examples = re.findall(r"```python\n# (exporter/\S+)\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)
@@ -32,6 +33,7 @@ def test_the_documented_adapter_and_sink_work_with_no_other_change(tmp_path):
     assert lines == ["finished: 3 more steps", "True False"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", [{"torch.py": ""}, {}], ids=["function", "module"])
 def test_a_hook_point_that_is_gone_costs_one_warning(tmp_path, files):
     (tmp_path / "safetensors").mkdir()

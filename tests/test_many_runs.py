@@ -122,6 +122,7 @@ def test_a_new_model_starts_a_new_window(way):
     assert last.wall_seconds - before < time.perf_counter() - began
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("same_model", [False, True])
 def test_a_second_trainer_logs_its_own_mfu(tmp_path, same_model):
     model, billed = llama(), 0

@@ -8,6 +8,8 @@ from jupyter_client.manager import KernelManager
 
 from tests.support.processes import environment
 
+pytestmark = pytest.mark.slow
+
 TRAIN = "for _ in range(4):\n    model(torch.ones(2, 16)).sum().backward()\n    optimizer.step()"
 
 

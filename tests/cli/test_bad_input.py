@@ -52,6 +52,7 @@ HOSTILE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOSTILE)
 def test_under_a_cap_of_600_mb_and_10_s(tmp_path, name):
     arguments, contents, named = HOSTILE[name]

@@ -9,6 +9,8 @@ import pytest
 from tests.support.processes import cli, run
 from tests.support.shared import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_prints_its_url_and_a_summary():
     done = cli("demo", "--steps", 4)
@@ -17,6 +19,7 @@ def test_the_demo_prints_its_url_and_a_summary():
     assert "% over 3 steps" in done.stdout
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_demo(source, tmp_path):
     if source == "wheel":

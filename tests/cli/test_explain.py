@@ -21,6 +21,7 @@ def write(path, events, **more):
     return path
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(
     ("name", "causes"),
     [
@@ -38,6 +39,7 @@ def test_the_largest_findings_of_a_real_trace(command, name, causes):
         assert finding["speedup_at_most"] >= 1 / (1 - finding["lost_ratio"])
 
 
+@pytest.mark.shared
 def test_the_view_tells_slow_products_from_few(command):
     shown = command("explain", shared("data/traces/h100_qwen_forward.json.gz")).out
     assert "matrix products reach 622.5 TFLOP/s, 62.9% of the peak" in shown

@@ -12,6 +12,8 @@ from tests.support.models import llama, tokens
 from tests.support.planned import witnessed
 from tests.support.processes import cli
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 WHISPER = {"vocab_size": 99, "d_model": 32, "num_mel_bins": 8, "max_source_positions": 50, "max_target_positions": 20}
 WHISPER |= {

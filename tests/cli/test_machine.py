@@ -77,6 +77,7 @@ def test_doctor_lists_torchs_features_and_counts_a_tiny_model(command, monkeypat
     assert found["count: compiled"]["advice"]
 
 
+@pytest.mark.slow
 def test_doctor_sees_a_gpu_that_torch_cannot_use(nvml_library):
     found = json.loads(cli("doctor", "--json", LD_LIBRARY_PATH=nvml_library, CUDA_VISIBLE_DEVICES="").stdout)
     seen = " ".join(each["seen"] for each in found["findings"])

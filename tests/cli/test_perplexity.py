@@ -7,6 +7,8 @@ import pytest
 
 from tests.cli.scored import Judge, lines
 
+pytestmark = pytest.mark.network
+
 PAIRS = [
     ("Name a colour.", "Deep sea blue."),
     ("Count.", "One, two, three, four, five, six."),

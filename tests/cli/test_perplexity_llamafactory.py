@@ -17,6 +17,8 @@ from tests.support.processes import run
 from tests.support.shared import ROOT
 from tests.support.tiny import tiny_config
 
+pytestmark = [pytest.mark.servers, pytest.mark.network]
+
 HOME = ROOT / ".tools/llamafactory"
 CASES = {
     "two data sets, cut": {"dataset": "alpaca_en_demo,identity", "cutoff_len": 64, "max_samples": 8},

@@ -14,6 +14,8 @@ from exporter.tools.perplexity.samples import Sample
 from exporter.tools.perplexity.templates import PlainTemplate, TokenizerTemplate
 from tests.cli.scored import Judge, lines, template
 
+pytestmark = pytest.mark.network
+
 TIDES = {"name": "tides", "description": "When.", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": TIDES}]
 

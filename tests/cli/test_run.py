@@ -8,6 +8,8 @@ from tests.support.payload import TRAINS
 from tests.support.processes import Scrape, background, cli, eventually, free_port, torchrun
 from tests.support.shared import ROOT
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import sys, time, torch
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.processes import Scrape, background, cli, eventually, free_port
 
+pytestmark = pytest.mark.slow
+
 RUN = (sys.executable, "-m", "exporter", "run", "--")
 MEETS_AND_TRAINS = """
     import importlib.util, os, pathlib, time

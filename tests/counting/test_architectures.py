@@ -9,6 +9,8 @@ from tests.support.oracle import executed_flops
 from tests.support.shared import rows_of
 from tests.support.tiny import tiny_config
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 56}
 TEXT = {**SMALL, "vocab_size": 1000}
 

@@ -72,6 +72,7 @@ def test_a_mask_that_the_model_builds(name, mix, trace):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "mix"), [("eager", unfused), ("aot_eager", fused), ("inductor", unfused)])
 def test_a_mask_inside_compiled_code(backend, mix):
     torch._dynamo.reset()

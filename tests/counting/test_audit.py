@@ -309,6 +309,7 @@ def test_a_forward_or_backward_that_raises_leaves_no_log_running():
     assert [loop.step(X) for _ in range(2)][-1].model_flops == pytest.approx(3 * MLP_SAMPLE)
 
 
+@pytest.mark.slow
 def test_audits_print_nothing_even_with_sparse_and_nested_tensors():
     code = """
 import warnings, torch, exporter

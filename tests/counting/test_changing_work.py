@@ -218,6 +218,7 @@ PARTS = st.recursive(
 CALLS = st.lists(st.tuples(st.integers(1, 4), st.integers(2, 24), st.booleans()), min_size=4, max_size=10)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(PARTS, CALLS, st.booleans(), st.booleans())
 def test_no_count_that_is_shown_as_certain_differs_from_torchs_own(parts, calls, trains_words, trace):

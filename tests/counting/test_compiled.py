@@ -37,6 +37,7 @@ def assert_as_eager(model, calls, backend, arrange=lambda model, compile: compil
     assert {each.source for each in grown} == {"observed"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_a_convolutional_network_with_a_frozen_part(backend):
     model = UNet()
@@ -45,6 +46,7 @@ def test_a_convolutional_network_with_a_frozen_part(backend):
     assert_as_eager(model, [(torch.ones(rows, 3, side, side), torch.ones(rows)) for rows, side in sizes], backend)
 
 
+@pytest.mark.slow
 def test_convolutions_under_inductor():
     model = nn.Sequential(
         nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.ConvTranspose2d(8, 8, 3, 2), nn.Conv2d(8, 8, 3, padding=2)
@@ -73,12 +75,14 @@ def inside_a_function(model, compile):
     return compile(lambda ids: model(ids)[0] + model(ids.flip(1))[0])
 
 
+@pytest.mark.slow
 def test_blocks_that_are_compiled_one_by_one():
     assert_as_eager(
         SmallGPT(fused=False), [(tokens(2, 16),), (tokens(3, 24),), (tokens(1, 40),)], "aot_eager", by_blocks
     )
 
 
+@pytest.mark.slow
 def test_a_function_that_calls_the_model_twice_as_shapes_change():
     model = SmallGPT()
     loop, run = Loop(model, bare=True), inside_a_function(model, lambda each: torch.compile(each, backend="eager"))
@@ -87,6 +91,7 @@ def test_a_function_that_calls_the_model_twice_as_shapes_change():
     assert [each.model_flops for each in grown] == pytest.approx([2 * gpt_flops(*[w] * r) for r, w in shapes[1:]])
 
 
+@pytest.mark.slow
 def test_a_compiled_step_with_its_backward_and_update():
     model = SmallGPT()
     loop = Loop(model)
@@ -128,6 +133,7 @@ def test_a_compiled_function_that_trains_nothing_is_no_forward():
     assert [(each.model_flops, each.samples) for each in grown] == [(3 * MLP_SAMPLE, 3)] * 3
 
 
+@pytest.mark.slow
 def test_a_formula_outlasts_compiling_in_mid_run():
     loop = Loop(llama(), audit=False)
     for step in range(6):

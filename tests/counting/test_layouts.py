@@ -7,6 +7,8 @@ import pytest
 from tests.support.models import T_TOKEN, gpt_flops, t_flops
 from tests.support.processes import run, torchrun
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

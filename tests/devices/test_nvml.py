@@ -34,6 +34,7 @@ def scrapes(code, library, **variables):
     ]
 
 
+@pytest.mark.slow
 def test_a_gpu_is_identified_and_read_until_it_disappears(nvml_library, tmp_path):
     steps = """
     state = pathlib.Path(os.environ["FAKE_NVML_STATE"])

@@ -172,6 +172,7 @@ def test_a_pause_stays_out_of_a_profile_unless_every_step_has_one(traces, pause,
     assert [count_in(traces()[0], name) for name in ("NllLossBackward0", "aten::sinh")] == [steps, pauses]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ending",
     [
@@ -281,6 +282,7 @@ print(channel.recv(100).decode(), end="")
 """
 
 
+@pytest.mark.servers
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs root, to be another user")
 @pytest.mark.parametrize(("user", "greeting"), [(0, "3"), (65534, "")])
 def test_only_the_jobs_own_user_is_heard(user, greeting):

@@ -10,6 +10,8 @@ from tests.support import faults
 from tests.support.diagnosed import running
 from tests.support.processes import Scrape, cli, eventually
 
+pytestmark = pytest.mark.slow
+
 
 def location_of(function):
     return f"faults.py:{inspect.getsourcelines(function)[1] + 1} {function.__name__}"

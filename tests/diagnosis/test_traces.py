@@ -23,6 +23,7 @@ def microseconds(name):
     return {kind: 1e6 * seconds for kind, seconds in found.items()}
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(
     ("name", "span", "busy", "compute", "exposed"),
     [

@@ -88,6 +88,7 @@ def test_each_family_matches_its_real_model(model_type):
         assert count_flops(model.config, [24, 24], "full") == counted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", BUILDABLE)
 def test_each_family_agrees_with_the_live_tree_and_with_a_trace(model_type, monkeypatch):
     model, batch = build(model_type), tokens(2, 24, 500)
@@ -142,6 +143,7 @@ def test_every_kind_of_config_gives_the_same(tmp_path, encoding):
     assert {count_flops(source, torch.tensor([5, 9])) for source in sources} == {count_flops(T, [5, 9])}
 
 
+@pytest.mark.network
 def test_a_hub_id():
     weights = 6 * 12 * 768 * 768 + 768 * 50_257
     assert count_flops("distilbert/distilgpt2", [10], "full") == 60 * weights + 6 * 6 * 2 * 768 * 100

@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.servers
+
 STAGES = ("zero 0", "zero 1 bf16", "zero 2 fp16 overflow", "zero 2 offload", "zero 3 bf16", "zero 3 offload")
 
 

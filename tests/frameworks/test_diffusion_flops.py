@@ -4,6 +4,8 @@ import pytest
 
 from tests.frameworks.outcomes import run_with_frameworks
 
+pytestmark = pytest.mark.servers
+
 
 def test_flops_predicts_a_real_step_of_each_kind_of_denoiser(tmp_path):
     done = run_with_frameworks("-m", "tests.frameworks.jobs.diffusion_flops", folder=tmp_path)

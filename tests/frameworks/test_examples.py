@@ -5,6 +5,8 @@ from tests.support.cuda_sim import build
 from tests.support.processes import free_port, program
 from tests.support.shared import ROOT
 
+pytestmark = pytest.mark.servers
+
 # Those that need a GPU run on the simulator. Its gradients are arbitrary, and DeepSpeed would skip their updates.
 SIMULATED = {"megatron_gpt": True, "deepspeed_zero": False, "sentence_embeddings": False, "latent_diffusion": False}
 

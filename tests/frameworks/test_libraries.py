@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.servers
+
 
 @pytest.mark.parametrize("case", ["litgpt", "litgpt experts"])
 def test_litgpt_on_fabric(job, case):

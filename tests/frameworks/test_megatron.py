@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.servers
+
 ALONE = ("one row, masked", "recomputed", "fp16", "latent attention", "evaluated", "packed", "tokens ahead")
 PIPELINES = ("pipeline", "interleaved", "tensor and pipeline")
 SLICED = ("context", "context, packed", "context, by batch")

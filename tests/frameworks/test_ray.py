@@ -5,6 +5,8 @@ import pytest
 from tests.frameworks.outcomes import run_with_frameworks
 from tests.support.models import t_flops
 
+pytestmark = pytest.mark.servers
+
 
 @pytest.fixture(scope="module")
 def drivers(tmp_path_factory):

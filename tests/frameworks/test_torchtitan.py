@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.servers
+
 
 @pytest.mark.parametrize(
     "case", ["dense", "compiled", "experts", "fsdp", "tensor", "tensor compiled", "experts and tensor"]

@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.servers
+
 
 @pytest.mark.parametrize("case", ["data", "ulysses"])
 def test_the_ranks_add_up_and_each_part_of_a_cycle_is_named(job, case):

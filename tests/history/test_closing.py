@@ -57,6 +57,7 @@ def test_each_named_run_has_its_own(capsys):
         assert f"  {steps} steps, " in printed
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_says_so_and_keeps_its_exit_code():
     done = python(JOB + "raise MemoryError", check=False)
     assert done.returncode == 1
@@ -64,6 +65,7 @@ def test_a_run_that_fails_says_so_and_keeps_its_exit_code():
     assert "5 steps, 10 samples" in done.stderr
 
 
+@pytest.mark.slow
 def test_rank_0_alone_prints_and_covers_its_host(tmp_path):
     (tmp_path / "job.py").write_text(JOB + "torch.distributed.init_process_group('gloo'); torch.distributed.barrier()")
     printed = run(*torchrun(2), tmp_path / "job.py", GLOO_SOCKET_IFNAME="lo").stderr

@@ -9,6 +9,8 @@ import pytest
 from tests.support.processes import cli, torchrun
 from tests.support.shared import ROOT
 
+pytestmark = [pytest.mark.slow, pytest.mark.network]
+
 LAYERS, WIDTH, VOCABULARY = 6, 768, 50257
 
 

@@ -6,6 +6,8 @@ from playwright.sync_api import sync_playwright
 from tests.support.processes import cli, program
 from tests.support.records import BEGAN, job_with_a_slowdown
 
+pytestmark = pytest.mark.servers
+
 HOSTILE = "</title><script>document.title='run'</script><img src=x>{{ 7*7 }}" + "w" * 120
 # Its own requests get no answer, since no name resolves.
 QUIET = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]

@@ -20,6 +20,8 @@ from tests.support.models import llama, t_flops
 from tests.support.processes import run
 from tests.support.shared import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 class Spy:
     """Notes the documents that each update trained on, and the agent's snapshot after it."""

@@ -11,6 +11,8 @@ from tests.support.cluster import CHART
 from tests.support.processes import background, eventually, free_port, program, run
 from tests.support.shared import ROOT
 
+pytestmark = pytest.mark.servers
+
 KINDS = "podmonitors,prometheusrules,configmaps"
 
 

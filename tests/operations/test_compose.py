@@ -3,10 +3,13 @@
 import json
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.support.processes import program, run
 from tests.support.shared import ROOT
+
+pytestmark = pytest.mark.servers
 
 
 def on_host(service, path):

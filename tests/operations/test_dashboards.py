@@ -9,6 +9,8 @@ from exporter.core.metrics import METRICS
 from tests.support.dashboards import BOARDS, PANELS, queries
 from tests.support.shared import ROOT, shared
 
+pytestmark = [pytest.mark.servers, pytest.mark.shared]
+
 
 def schema(name):
     return json.loads(shared(f"schemas/grafana/{name}.json").read_text())

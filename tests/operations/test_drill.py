@@ -11,6 +11,8 @@ import pytest
 from tests.support.drill import DROP, LOST, RUN, STRAGGLER, VANISHED, Drill, short_values
 from tests.support.processes import eventually, free_port, kill_tree, newer
 
+pytestmark = pytest.mark.servers
+
 RUNS = ("ddp", "fsdp2", "raising", "single", "healthy", "stuck")
 
 

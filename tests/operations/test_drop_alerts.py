@@ -9,6 +9,8 @@ import pytest
 from tests.support.expectations import alerts, cause, equals, firing, silent_until
 from tests.support.histories import Rank, pair
 
+pytestmark = pytest.mark.servers
+
 
 @pytest.mark.parametrize("history_minutes", [15, 180])
 def test_a_fall_of_a_fifth_fires_within_15_minutes_and_stays(check, history_minutes):

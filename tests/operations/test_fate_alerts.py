@@ -7,6 +7,8 @@ import pytest
 from tests.support.expectations import alerts, equals, ever, firing, silent_until
 from tests.support.histories import Rank, pair, shrinks
 
+pytestmark = pytest.mark.servers
+
 
 def test_a_hang_fires_within_15_minutes(check):
     check([Rank(contract_only=True).train(30).stay("training", 20)], silent_until(38), firing(44, ("Stalled", 0)))

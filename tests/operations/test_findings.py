@@ -7,6 +7,8 @@ from exporter.core.snapshot import Snapshot
 from tests.support.expectations import equals
 from tests.support.histories import Rank, pair
 
+pytestmark = pytest.mark.servers
+
 PROFILE = {
     "matmul": 0.45,
     "attention": 0.15,

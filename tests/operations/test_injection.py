@@ -13,6 +13,8 @@ from tests.support.payload import SCRIPT
 from tests.support.processes import background, eventually, free_port, program, run
 from tests.support.shared import ROOT
 
+pytestmark = [pytest.mark.servers, pytest.mark.network, pytest.mark.shared]
+
 GPU = {"limits": {"nvidia.com/gpu": 1}}
 HOME = "/opt/mfu-exporter"
 

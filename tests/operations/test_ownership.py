@@ -10,6 +10,8 @@ from tests.support.expectations import alerts, equals, ever, firing, silent_unti
 from tests.support.histories import Rank, pair
 from tests.support.processes import program
 
+pytestmark = pytest.mark.servers
+
 LOST = ("RankLost", 0)
 OWNED = {"cluster": "east", "team": "nlp", "owner": "ada"}
 

@@ -9,6 +9,8 @@ from tests.support.payload import TRAINS
 from tests.support.processes import free_port, run
 from tests.support.shared import ROOT
 
+pytestmark = [pytest.mark.servers, pytest.mark.network]
+
 LIBRARIES = ("psutil", "wrapt", "pynvml", "platformdirs", "prometheus_client")
 
 

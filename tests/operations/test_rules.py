@@ -14,6 +14,8 @@ from tests.support.histories import Rank, pair
 from tests.support.processes import program
 from tests.support.shared import ROOT
 
+pytestmark = pytest.mark.servers
+
 PLAIN = (ROOT / "contrib/prometheus/rules.yaml").read_text()
 RULES = [rule for group in yaml.safe_load(PLAIN)["groups"] for rule in group["rules"]]
 

@@ -6,6 +6,8 @@ from exporter.core.phases import PHASES
 from tests.support.expectations import silent_until
 from tests.support.histories import Rank, pair, shrinks
 
+pytestmark = pytest.mark.servers
+
 
 def with_pauses(rank):
     for _ in range(3):

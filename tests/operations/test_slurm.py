@@ -9,6 +9,8 @@ from tests.support.payload import SCRIPT
 from tests.support.processes import eventually, free_port, prometheus, run
 from tests.support.slurm import slurm as start_slurm
 
+pytestmark = [pytest.mark.servers, pytest.mark.network]
+
 
 def prolog_gives(payload, **variables):
     lines = run(payload / "task-prolog", SLURM_JOB_USER="ada", SLURM_JOB_ACCOUNT="nlp", **variables).stdout.splitlines()

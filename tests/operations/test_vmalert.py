@@ -11,6 +11,8 @@ import pytest
 from tests.support.drill import DROP, LOST, RUN, STRAGGLER, VANISHED, Drill, short_values
 from tests.support.processes import eventually, kill_tree, torchrun
 
+pytestmark = pytest.mark.servers
+
 
 @pytest.fixture(scope="module")
 def drill(tmp_path_factory, nvml_library):

@@ -2,9 +2,13 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from tests.support.dashboards import PANELS, filled
 from tests.support.expectations import equals
 from tests.support.histories import Rank
+
+pytestmark = pytest.mark.servers
 
 MINUTES = 100
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.processes import cli, free_port, run
 
+pytestmark = pytest.mark.slow
+
 JOB = """
     import multiprocessing, os, subprocess, sys, torch
 

@@ -9,6 +9,8 @@ from torch._dynamo.utils import counters
 import exporter
 from tests.support.models import MLP_SAMPLE, PEAK, SmallGPT, gpt_flops, llama, mlp, scalar, t_flops, tokens
 
+pytestmark = pytest.mark.slow
+
 
 def whole(model, compile):
     return compile(model, fullgraph=True)

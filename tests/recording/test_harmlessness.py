@@ -228,6 +228,7 @@ def test_stop_removes_every_hook_and_thread():
             Scrape(loop.agent.port)
 
 
+@pytest.mark.slow
 def test_forked_workers_neither_count_nor_hold_the_port():
     done = python("""
         import psutil, torch, exporter

@@ -24,6 +24,7 @@ from tests.support.processes import environment, python
 X = torch.ones(2, 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pickler", [dill, cloudpickle])
 def test_a_class_that_is_saved_by_value_loads_without_the_agent(pickler, tmp_path):
     script = {"__name__": "script", "Linear": nn.Linear}
@@ -79,6 +80,7 @@ def test_a_local_class_a_replaced_layer_and_a_compiled_optimizer_are_freed():
     assert weight() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer_kind", [torch.optim.SGD, Plain])
 @pytest.mark.parametrize("compiled", ["forward", "update", "epoch"])
 def test_stop_compiles_nothing_again_and_the_agent_adds_no_warning(compiled, optimizer_kind):
@@ -193,6 +195,7 @@ class Glances(nn.Module):
         return self.head(self.words(input_ids[:, :8])).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("micro_batches", [1, 100, None])
 def test_what_is_held_of_packed_128k_rows_is_bounded_when_nobody_scrapes(micro_batches):
     model, ones, positions = Glances(), torch.ones(1, 2**17, dtype=torch.long), torch.arange(2**17)[None] % 16
@@ -213,6 +216,7 @@ def test_what_is_held_of_packed_128k_rows_is_bounded_when_nobody_scrapes(micro_b
     assert agent.snapshot().samples == (micro_batches and 200 * 2**13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logging_set_up", ["", "logging.basicConfig();"])
 @pytest.mark.parametrize("target", ["full disk", "closed pipe"])
 def test_a_standard_error_that_cannot_be_written_leaves_the_exit_code(target, logging_set_up):

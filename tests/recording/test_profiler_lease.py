@@ -193,6 +193,7 @@ def test_the_programs_own_profiler_ends_an_audit_from_anywhere(where, in_backwar
     assert seen == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_before_fork", [0, 3])
 def test_a_child_forked_during_or_after_a_profile_can_profile_and_exits_with_its_code(steps_before_fork):
     done = python(f"""

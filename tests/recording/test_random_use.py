@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 import exporter
 from tests.support.models import PEAK, SmallGPT, scalar, tokens
 
+pytestmark = pytest.mark.slow
+
 COUNTERS = ("steps", "tokens", "samples", "model_flops", "promised_flops", "wall_seconds", "gc_seconds")
 
 

@@ -96,6 +96,7 @@ def test_wherever_it_lands_in_a_step():
     assert not agent.snapshot().errors
 
 
+@pytest.mark.slow
 def test_wherever_it_lands_in_an_audit_no_log_or_mode_outlasts_the_next_step():
     signal.signal(signal.SIGUSR1, plain)
     watched = ("/recording/", "/torch_compat/operator_log", "/torch_compat/compiled_code", "/auditor", "/measurement")

@@ -97,6 +97,7 @@ def wandb_rows(path):
     return rows
 
 
+@pytest.mark.slow
 def test_one_variable_reaches_every_logger_of_a_trainer_at_its_own_steps(tmp_path):
     (tmp_path / "train.py").write_text(TRAINER)
     done = cli("run", "train.py", MFU_EXPORTER_LOG_TO="auto, stdout", MFU_EXPORTER_PEAK_FLOPS=1e9, **offline(tmp_path))
@@ -118,6 +119,7 @@ def test_one_variable_reaches_every_logger_of_a_trainer_at_its_own_steps(tmp_pat
     assert [row["_step"] for row in rows if "train/loss" in row] == list(range(6))
 
 
+@pytest.mark.slow
 def test_wandbs_counter_is_untouched_and_each_trial_gets_its_own_figures(tmp_path):
     code = """
 import wandb
@@ -135,6 +137,7 @@ for steps in (12, 8):
         assert [row["efficiency/step"] for row in rows if "efficiency/mfu" in row][-1] == steps
 
 
+@pytest.mark.slow
 def test_lightnings_mlflow_run_is_found_though_none_is_active(tmp_path):
     code = """
 import lightning
@@ -197,6 +200,7 @@ def test_auto_is_silent_where_nothing_is_open(said):
     assert not said()
 
 
+@pytest.mark.slow
 def test_a_full_standard_output_does_not_change_the_exit_code():
     code = LOOP + "exporter.start(log_to='stdout', peak_flops=1e9); train(6)"
     done = run("sh", "-c", '"$0" -c "$1" > /dev/full', sys.executable, code, PYTHONUNBUFFERED="")
@@ -210,6 +214,7 @@ def test_a_wrong_option_raises_at_once(options):
         exporter.start(**options)
 
 
+@pytest.mark.slow
 def test_a_pipe_that_nobody_reads_does_not_keep_the_process_alive():
     code = LOOP + "exporter.start(log_to='stdout', peak_flops=1e9); train(6)"
     reading, writing = os.pipe()

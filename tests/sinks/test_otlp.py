@@ -68,6 +68,7 @@ def test_the_users_provider_gets_what_a_scrape_does_even_after_a_restart():
     assert eventually(lambda: collected(reader)["training_step_duration_seconds"][1].count == 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 def test_an_independent_collector_gets_the_last_values_of_each_process_once(protocol, tmp_path):
     ports, log = {"grpc": free_port(), "http/protobuf": free_port()}, tmp_path / "collector.log"
@@ -94,6 +95,7 @@ def test_an_independent_collector_gets_the_last_values_of_each_process_once(prot
     assert all(word in text for word in ("otlp-run", "Str(failed)", "training.mfu", "training.step.duration"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 def test_a_collector_that_never_answers_does_not_hold_the_exit(protocol):
     """The exporter would wait an hour. The delay itself is measured in benchmarks/footprint.py."""

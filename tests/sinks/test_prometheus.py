@@ -13,6 +13,7 @@ from tests.support.processes import Scrape, eventually, get, program, prometheus
 AWKWARD = 'a "run"\\\nof naïve 模型 {x="1"} 100%r'
 
 
+@pytest.mark.servers
 def test_promtool_is_silent_and_labels_stay_text():
     loop = Loop(llama(), run=AWKWARD)
     for batch in tokens(3, 8).split(1):
@@ -55,12 +56,16 @@ def test_the_hosts_own_registry_is_left_alone():
         prometheus_client.REGISTRY.unregister(counter)
 
 
+@pytest.mark.slow
 def test_multiprocess_mode_changes_nothing(tmp_path):
     code = "import exporter; from tests.support.processes import Scrape; print(Scrape(exporter.start().port).states())"
     assert python(code, PROMETHEUS_MULTIPROC_DIR=tmp_path).stdout == "{0: 'starting'}\n"
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.servers
+@pytest.mark.network
+@pytest.mark.slow
 def test_prometheus_returns_the_true_mfu_of_a_distilgpt2_fine_tune(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()

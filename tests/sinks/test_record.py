@@ -137,6 +137,7 @@ def test_a_disk_that_never_answers_holds_up_neither_steps_nor_the_end(tmp_path, 
     assert "its disk is slow" in said()[0]
 
 
+@pytest.mark.slow
 def test_the_worst_day_has_a_row_every_ten_seconds_and_is_under_5_mb(tmp_path, monkeypatch):
     """Every column is in use, with long numbers, and the findings never stop changing."""
     now = BEGAN

@@ -55,6 +55,7 @@ def host(tmp_path):
         yield Host(tmp_path, stack)
 
 
+@pytest.mark.slow
 def test_one_port_serves_every_rank_through_hangs_crashes_and_takeovers(host):
     host.job(5)
     assert {host.port_of(rank) for rank in range(5)} == {host.port}
@@ -81,6 +82,7 @@ def test_one_port_serves_every_rank_through_hangs_crashes_and_takeovers(host):
     assert [sample.labels["rank"] for sample in alive] == ["4", "0", "1", "2"]
 
 
+@pytest.mark.slow
 def test_ranks_killed_with_the_serving_rank_have_failed_and_a_stopped_one_has_not(host):
     host.job(4)
     Scrape(host.port)  # which is answered only after the ranks have been told of the one before
@@ -93,6 +95,7 @@ def test_ranks_killed_with_the_serving_rank_have_failed_and_a_stopped_one_has_no
     assert not scrape.all("training_mfu_ratio", rank=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("raises_first", [True, False])
 def test_a_kill_is_dated_before_an_error_unless_a_scrape_saw_it_outlive_that(host, raises_first):
     host.job(3)
@@ -107,6 +110,7 @@ def test_a_kill_is_dated_before_an_error_unless_a_scrape_saw_it_outlive_that(hos
     assert killed > raised if raises_first else killed < raised - 1
 
 
+@pytest.mark.slow
 def test_a_leader_that_finishes_is_remembered_as_finished(host):
     host.job(2)
     host.tell(0, "finish")
@@ -114,6 +118,7 @@ def test_a_leader_that_finishes_is_remembered_as_finished(host):
     host.shows({0: "finished", 1: "training"}, seconds=5)
 
 
+@pytest.mark.slow
 def test_two_jobs_on_one_host_stay_apart(host):
     host.job(1)
     host.launch("other", RANK=0, WORLD_SIZE=1, MASTER_PORT=1, MFU_EXPORTER_RUN="other")
@@ -121,6 +126,7 @@ def test_two_jobs_on_one_host_stay_apart(host):
     assert runs == [{"default"}, {"other"}]
 
 
+@pytest.mark.slow
 def test_in_a_pod_the_final_state_is_served_once_more(host):
     host.job(2, KUBERNETES_SERVICE_HOST="x", MFU_EXPORTER_ADDRESS="127.0.0.1", MFU_EXPORTER_LINGER_SECONDS=600)
     for rank, order in ((1, "exit 3"), (0, "finish")):
@@ -133,6 +139,7 @@ def test_in_a_pod_the_final_state_is_served_once_more(host):
     assert [host.processes[rank].wait(60) for rank in range(2)] == [0, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scraped", [False, True])
 def test_lingering_needs_an_earlier_scrape_and_never_delays_a_signal(host, scraped):
     host.launch(0, MFU_EXPORTER_LINGER_SECONDS=600)
@@ -172,6 +179,7 @@ def test_a_serving_thread_that_is_slow_to_stop_still_frees_its_port(monkeypatch)
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_assigned_after_start_joins_its_job(host, monkeypatch):
     host.launch(0, RANK=0, WORLD_SIZE=2, MASTER_PORT=7)
     host.port_of(0)
@@ -217,6 +225,7 @@ def test_slow_half_open_and_many_scrapers_add_no_thread_and_block_no_one():
         assert clients[0].recv(1) == b""
 
 
+@pytest.mark.slow
 def test_nothing_is_left_on_disk(tmp_path):
     python("import exporter; exporter.start()", RANK=0, WORLD_SIZE=2, TMPDIR=tmp_path, HOME=tmp_path, cwd=tmp_path)
     assert not [path for path in tmp_path.rglob("*") if "torchinductor" not in path.name]
@@ -232,6 +241,7 @@ def test_every_series_has_the_runs_own_labels(monkeypatch):
     assert not scrape.all("training_info", model="mine")
 
 
+@pytest.mark.slow
 def test_each_of_two_scrapers_sees_the_finish(host):
     """They have one address and the same headers, and the second comes 2 s after the first."""
     host.launch(0, MFU_EXPORTER_LINGER_SECONDS=600)
@@ -254,6 +264,7 @@ def test_a_failure_that_a_cancellation_follows_at_once_is_not_shown():
     assert [(each.state, each.failure) for each in shown] == [("training", None), *[("failed", "RuntimeError")] * 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "handler", "ending"),
     [

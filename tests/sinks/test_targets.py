@@ -5,8 +5,12 @@ import os
 import socket
 import sys
 
+import pytest
+
 import exporter
 from tests.support.processes import Scrape, background, eventually, free_port
+
+pytestmark = pytest.mark.slow
 
 
 def ports(folder):

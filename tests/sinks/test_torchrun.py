@@ -33,6 +33,7 @@ def job(folder, linger_seconds=40, scraped=True):
         yield SimpleNamespace(port=port, said=log.read_text, orders=orders, launcher=process, ranks=ranks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rank", "how"), [(0, signal.SIGKILL), (1, signal.SIGTERM)])
 def test_the_launcher_serves_every_scraper_a_page_that_dates_the_killed_rank_first(tmp_path, rank, how):
     with job(tmp_path) as running:
@@ -51,6 +52,7 @@ def test_the_launcher_serves_every_scraper_a_page_that_dates_the_killed_rank_fir
     )
 
 
+@pytest.mark.slow
 def test_a_signal_ends_the_wait_and_keeps_the_exit_code(tmp_path):
     with job(tmp_path) as running:
         running.ranks[1].kill()
@@ -60,6 +62,7 @@ def test_a_signal_ends_the_wait_and_keeps_the_exit_code(tmp_path):
     assert running.said().endswith(f"{WAITING}\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("linger_seconds", "scraped", "waits"), [(1, True, True), (0, True, False), (600, False, False)]
 )
@@ -70,6 +73,7 @@ def test_the_wait_is_bounded_and_needs_an_earlier_scrape(tmp_path, linger_second
     assert (WAITING in running.said()) == waits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("order", "code"), [("finish", 0), ("raise", 1)])
 def test_it_does_not_wait_for_what_the_ranks_have_said_themselves(tmp_path, order, code):
     with job(tmp_path) as running:

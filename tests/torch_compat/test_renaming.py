@@ -10,6 +10,8 @@ from exporter.torch_compat.capabilities import FEATURES, needed_names
 from tests.support.processes import environment, kill_tree
 from tests.support.shared import ROOT
 
+pytestmark = pytest.mark.slow
+
 # In forwards of one layer: the first layer's input needs no gradient, and every other product has two.
 RIGHT = {"recomputes": (2 + 3, 1), "deepens": (2 + 4 * 3, 0), "compiled": (2 + 3, 0)}
 COUNTING = {"steps", "nodes", "audit", "compiled"}
