@@ -79,7 +79,7 @@ class Summons:
 
     def __bool__(self) -> bool:
         self._is_queued = False
-        self.answer()
+        self._answer()
         return False  # which tells Python that the call went well
 
     def _hurry_the_collector(self) -> None:
@@ -95,8 +95,8 @@ class Summons:
 
     def on_collection(self, phase: str, details: Any) -> None:
         if phase == "stop":
-            self.answer()
+            self._answer()
 
-    def answer(self) -> None:
+    def _answer(self) -> None:
         if threading.get_ident() == self._thread and (action := self._action) is not None:
             action()

@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 import torch
 
+from ..runtime.signals import raise_if_from_signal_handler
 from ..runtime.summons import can_summon_this_thread
 from . import profiler_lease
 from .profiler_lease import ProfilerLease
@@ -108,8 +109,13 @@ class Kineto:
     def _prepare(self) -> None:
         _let_children_exit()
         with self._on_device(), _detaching():  # which also has it attach again
-            self._is_prepared = True
-            _C._autograd._prepare_profiler(self._config, self._activities)
+            try:
+                self._is_prepared = True  # first, since an interrupt can follow the call
+                _C._autograd._prepare_profiler(self._config, self._activities)
+            except Exception as error:
+                raise_if_from_signal_handler(error)
+                self._is_prepared = False
+                raise
 
     def start(self) -> None:
         self.lease.switch_on(self._enable)
@@ -134,8 +140,13 @@ class Kineto:
             if self._device.type != "cpu":
                 getattr(torch, self._device.type).synchronize()
             threads_before = _native_threads()
-            results = _C._autograd._disable_profiler()
-            self._is_prepared = False
+            try:
+                self._is_prepared = False
+                results = _C._autograd._disable_profiler()
+            except Exception as error:
+                raise_if_from_signal_handler(error)
+                self._is_prepared = bool(_C._autograd._profiler_enabled())
+                raise
             if detaches and self._device.type == "cuda":
                 self._await_detaching(threads_before)
         return results
@@ -151,8 +162,10 @@ class Kineto:
             _skip_destructors_at_exit()
 
     def _cancel(self, detaches: bool = False) -> None:
-        """Ends whatever trace Kineto has by taking an empty one, which any thread that has no profiler can do."""
+        """Ends Kineto's trace by joining it and leaving, which any thread that has no profiler can do.
+
+        Preparing another trace would end it too, but raises in torch 2.8.
+        """
         if self._is_prepared and not _C._autograd._profiler_enabled():
-            self._prepare()
             self._enable()
             self._disable(detaches)

@@ -24,6 +24,7 @@ LOOK_SECONDS = 0.02
 _STARTS_A_PROFILER = ("_prepare_profiler", "_enable_profiler", "_enable_profiler_legacy")
 
 _lease: "ProfilerLease | None" = None
+_left_by_parent: list[Callable[[], None]] = []  # in a forked child, what ends the rest of the parent's lease
 # Held around each switch of the profiler, so that the program's own start never overlaps one of the agent's.
 _switching = threading.RLock()
 
@@ -118,16 +119,23 @@ class ProfilerLease:
     def keep_until(self, is_over: Callable[[], bool], end: Callable[[], None]) -> None:
         """Has the lease's own thread call `end` once `is_over()`, wherever it is then, and before it ends.
 
-        A process whose thread has ended with the profiler on crashes as it exits. `end` must release the lease.
+        A process whose thread has ended with the profiler on crashes as it exits. `end` must release the lease,
+        and `is_over` must hold once the lease is evicted.
         """
-        self._summons = summons = Summons(end)
+
+        def end_if_still_over() -> None:
+            with ignoring(Exception):  # this runs in the middle of the program's own code
+                if is_over():  # memory may have risen only for the length of one operator
+                    end()
+
+        self._summons = summons = Summons(end_if_still_over)
         self._storage.life = _ThreadLife()
-        self._at_thread_end = weakref.finalize(self._storage.life, summons.answer)  # also at the process's exit
+        self._at_thread_end = weakref.finalize(self._storage.life, end)  # also at the process's exit
 
         def watch() -> None:
             pause = threading.Event()
             while not self._is_released:
-                if self.is_evicted or is_over():
+                if is_over():
                     summons.deliver()
                 pause.wait(LOOK_SECONDS)
 
@@ -185,6 +193,8 @@ class ProfilerLease:
 @dynamo_skip_recursive
 def _make_way() -> None:
     with _switching, ignoring(Exception):  # the program's own start would then say what is wrong
+        while _left_by_parent:
+            _left_by_parent.pop()()
         if _lease is not None:
             _lease._evict()
 
@@ -205,6 +215,9 @@ def _forget_in_child() -> None:
     if (lease := _lease) is not None:
         if lease.is_own_thread:
             lease._drop_record()
+        # Kineto's part may call the device's driver, so it waits until the child wants a profiler. Most never do.
+        _left_by_parent.append(lease._on_eviction)
+        lease._patches = Patcher()  # so the wrappers stay
         lease._forget()
 
 

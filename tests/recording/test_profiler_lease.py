@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -112,9 +113,10 @@ def test_the_collector_is_left_alone_while_the_profiles_thread_is_blocked(monkey
 
 def test_activations_on_a_cpu_are_not_taken_for_the_record(monkeypatch):
     monkeypatch.setattr(profile_memory, "MAX_PEAK_BYTES", 2**27)
-    loop, inputs, seen = Loop(mlp()), torch.ones(2**18, 16), []
-    loop.model[2].register_forward_hook(lambda *_: time.sleep(5 * profiler_lease.LOOK_SECONDS))
-    loop.model[2].register_forward_hook(lambda *_: seen.append(is_recording()))
+    loop = Loop(nn.Sequential(*(nn.Linear(16, 16) for _ in range(8))))
+    inputs, seen = torch.ones(2**17, 16), []  # so each layer adds 8 MB, where the profile may record 13
+    loop.model[-1].register_forward_hook(lambda *_: time.sleep(5 * profiler_lease.LOOK_SECONDS))
+    loop.model[-1].register_forward_hook(lambda *_: seen.append(is_recording()))
     for step in range(6):
         if step == 3:
             exporter.profile(2)
@@ -213,21 +215,24 @@ def test_a_child_forked_during_or_after_a_profile_can_profile_and_exits_with_its
 
 
 @pytest.mark.parametrize("name", ["_prepare_profiler", "_enable_profiler", "_disable_profiler"])
-@pytest.mark.parametrize("is_before", [True, False])
-def test_ctrl_c_around_any_switch_of_the_profiler_leaves_nothing_on(monkeypatch, name, is_before):
+@pytest.mark.parametrize("is_interrupt", [True, False])
+def test_a_failure_of_any_switch_or_ctrl_c_just_after_it_leaves_nothing_on(monkeypatch, name, is_interrupt):
     loop, switch = Loop(mlp()), getattr(torch._C._autograd, name)
     for _ in range(3):
         loop.step(X)
 
-    def interrupted(*args):
+    def disturbed(*args):
         monkeypatch.setattr(torch._C._autograd, name, switch)
-        if not is_before:
-            switch(*args)
+        if not is_interrupt:
+            raise RuntimeError("the tracer is busy")
+        result = switch(*args)
         signal.default_int_handler(signal.SIGINT, None)
+        return result
 
-    monkeypatch.setattr(torch._C._autograd, name, interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr(torch._C._autograd, name, disturbed)
+    with pytest.raises(KeyboardInterrupt) if is_interrupt else nullcontext():
         exporter.profile(1)
-        loop.step(X)
+        loop.model(X).sum().backward()
+        loop.optimizer.step()
     assert profiler_lease.is_free()
     assert own_products() == 1
