@@ -27,7 +27,7 @@ test-any-torch:
 
 # The same on the oldest torch that the package accepts, and on the newest torch and Python.
 test-matrix: matrix
-	$(MAKE) test-any-torch PYTHON=.matrix/oldest/bin/python
+	$(MAKE) test-any-torch PYTHON=.matrix/oldest/bin/python ARGS='--ignore tests/torch_compat/test_renaming.py $(ARGS)'
 	$(MAKE) test-any-torch PYTHON=.matrix/newest/bin/python
 
 test-all: test test-rest test-matrix

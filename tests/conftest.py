@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,13 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session")
 def cache_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("peaks")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Each agent searches the heap for its model. What earlier files have imported would make that most of a test."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

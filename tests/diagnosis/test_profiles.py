@@ -268,7 +268,9 @@ def test_a_loaders_worker_that_is_forked_during_a_profile_does_not_record_for_go
 
     job = Job().start()
     exporter.profile()
-    (growth,) = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=growth_in_megabytes)
+    (growth,) = torch.utils.data.DataLoader(
+        [0], num_workers=1, multiprocessing_context="fork", collate_fn=growth_in_megabytes
+    )
     assert growth < 20
     assert job.train(3).profile()
 

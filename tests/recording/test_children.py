@@ -34,7 +34,7 @@ JOB = """
     for step in range(5):
         model(torch.ones(8)).sum().backward()
         optimizer.step()
-    list(torch.utils.data.DataLoader([False], num_workers=1, collate_fn=lambda _: fit()))
+    list(torch.utils.data.DataLoader([0], num_workers=1, multiprocessing_context="fork", collate_fn=lambda _: fit()))
     subprocess.run([sys.executable, __file__, "helper"], check=True)
     for starts in (False, True):
         child = multiprocessing.get_context("fork").Process(target=fit, args=[starts])

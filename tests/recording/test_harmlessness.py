@@ -236,7 +236,8 @@ def test_forked_workers_neither_count_nor_hold_the_port():
         from tests.support.processes import Scrape, eventually
 
         loop = Loop(mlp())
-        loader = torch.utils.data.DataLoader(torch.ones(16, 16), batch_size=2, num_workers=4, persistent_workers=True)
+        forked = {"num_workers": 4, "multiprocessing_context": "fork", "persistent_workers": True}
+        loader = torch.utils.data.DataLoader(torch.ones(16, 16), batch_size=2, **forked)
         for batch in loader:
             loop.step(batch)
         workers = psutil.Process().children()
