@@ -172,8 +172,8 @@ class ProfilerLease:
         autograd = torch._C._autograd
         if not self.is_on:
             return
+        observe_operators(True)  # a pause outlasts the profiler
         if autograd._profiler_enabled():
-            observe_operators(True)
             autograd._disable_profiler_legacy(autograd._ProfilerDisableOptions(True, False))  # type: ignore[attr-defined,call-arg]
             # A state removes its callback once. If that was from a copy, every other holder still has it.
             if self._left_a_callback:

@@ -100,7 +100,7 @@ def test_wherever_it_lands_in_a_step():
 def test_wherever_it_lands_in_an_audit_no_log_or_mode_outlasts_the_next_step():
     signal.signal(signal.SIGUSR1, plain)
     watched = ("/recording/", "/operator_log", "/profiler_lease", "/compiled_code", "/auditor", "/measurement")
-    for wanted in itertools.count(0, 3):
+    for wanted in itertools.count():
         loop, seen = Loop(torch.nn.Linear(2, 2), trace=False), itertools.count()
 
         def send(frame, *more, wanted=wanted, seen=seen):
