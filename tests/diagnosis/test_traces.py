@@ -40,18 +40,21 @@ def test_the_split_of_a_real_trace(name, span, busy, compute, exposed):
     assert figures == pytest.approx((span, busy, compute, exposed), rel=1e-4)
 
 
+@pytest.mark.shared
 def test_kernels_count_whether_or_not_their_launch_is_in_the_trace():
     found = microseconds("h100_qwen_forward")
     assert sum(found.values()) - found["idle"] == pytest.approx(45_647, rel=1e-4)
     assert found["attention"] > 3000
 
 
+@pytest.mark.shared
 def test_a_collective_need_not_be_named_nccl():
     found = microseconds("b200_vllm_tensor_parallel")
     assert found["exposed_communication"] > 2000
     assert sum(found[kind] for kind in COMPUTE) + found["exposed_communication"] == pytest.approx(10_793.7, rel=1e-3)
 
 
+@pytest.mark.shared
 def test_the_format_of_2021():
     found = microseconds("v100_resnet_loader_bound")
     assert sum(found[kind] for kind in COMPUTE) == pytest.approx(591_532, rel=1e-3)
