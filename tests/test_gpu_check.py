@@ -25,7 +25,7 @@ TESTS = """
 
 def test_a_hang_costs_only_its_own_time_and_the_report_has_every_test(tmp_path):
     (tests := tmp_path / "test_some.py").write_text(textwrap.dedent(TESTS))
-    stages = [Stage("Some", (str(tests), f"--rootdir={tmp_path}"), 1, test_seconds=2)]
+    stages = [Stage("Some", (str(tests), f"--rootdir={tmp_path}", "-p", "tests.conftest"), 1, test_seconds=2)]
     assert not check(stages, 200, dict(os.environ), tmp_path / "report.md")
     report = (tmp_path / "report.md").read_text()
     assert "**failed** `test_some.py::test_hangs_with_the_gil`" in report

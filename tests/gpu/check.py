@@ -50,7 +50,7 @@ STAGES = (
 
 
 def _note(**event):
-    if not os.environ.get("PYTEST_XDIST_WORKER"):  # the controller hears of every worker's tests
+    if "PYTEST_XDIST_WORKER" not in os.environ:  # the controller hears of every worker's tests
         with open(os.environ[EVENTS_VARIABLE], "a") as events:
             print(json.dumps(event), file=events)
 
@@ -73,7 +73,8 @@ def run_stage(stage, seconds, variables):
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", __spec__.name, "-p", "no:cacheprovider"]
         command += [f"--numprocesses={workers}", "--max-worker-restart=100"]
         command += ["-o", f"faulthandler_timeout={stage.test_seconds}", "-o", "faulthandler_exit_on_timeout=true"]
-        variables = variables | {EVENTS_VARIABLE: str(path), "PYTEST_XDIST_WORKER": ""}
+        variables = variables | {EVENTS_VARIABLE: str(path)}
+        variables.pop("PYTEST_XDIST_WORKER", None)  # if this is itself a test
         process = subprocess.Popen([*command, *stage.arguments], cwd=ROOT, env=variables, start_new_session=True)
         try:
             with suppress(subprocess.TimeoutExpired):
