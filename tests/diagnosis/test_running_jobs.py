@@ -29,7 +29,7 @@ def test_a_slow_line_on_one_rank_is_named_and_profiled_and_then_forgotten(tmp_pa
         assert job.explain()["device_seconds"] is None
         job.plant("upload", share=3, ranks=[1])
         eventually(lambda: sum("profile" in rank.evidence for rank in job.alarmed()) == 2)
-        eventually(lambda: list(hotspots(job)) == [(1, location_of(faults.upload))])
+        eventually(lambda: hotspots(job) == {(1, location_of(faults.upload)): pytest.approx(0.68, abs=0.1)})
         top = job.explain()["findings"][0]
         assert (top["cause"], top["ranks"], top["location"]) == ("slowdown", [1], location_of(faults.upload))
         assert f"slowdown on rank 1, at {top['location']}" in cli("top", *job.ports).stdout
