@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 from .job_settings import JobSettings
+from .memory import MemoryGrowth
 from .profile import Profile
 from .stall import AWAITING_DEVICE, AWAITING_RANKS, Stall
 
@@ -62,6 +63,7 @@ class Evidence(TypedDict, total=False):
     settings: JobSettings
     slowdown: Slowdown
     stall: Stall
+    memory_growth: MemoryGrowth
     profile: Profile
     trace: str  # the name of its file, in the cache's folder of traces
 

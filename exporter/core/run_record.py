@@ -7,8 +7,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from .divergence import Divergence
+from .ending import Ending
 from .evidence import Slowdown
 from .job_settings import JobSettings
+from .memory import HostMemory, MemoryGrowth
 from .profile import Profile
 from .stall import Stall
 
@@ -98,6 +101,9 @@ class Findings(Row, tag="findings", kw_only=True):
     settings: JobSettings = {}
     memory_bytes: Amount | None = None
     peak_memory_bytes: Amount | None = None
+    memory_growth: MemoryGrowth | None = None
+    host_memory: HostMemory | None = None
+    divergence: Divergence | None = None
 
 
 class Samples(Row, tag="samples", kw_only=True):
@@ -125,6 +131,8 @@ class End(Row, tag="end", kw_only=True):
     """The run has finished or failed. A rank that was killed has none."""
 
     failure: str | None = None
+    ending: Ending = {}
+    message: str | None = None  # the exception's
 
 
 AnyRow = Setup | Interval | WarmUp | Findings | Samples | Profiled | Alive | End

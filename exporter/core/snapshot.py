@@ -6,7 +6,10 @@ from html import escape
 from time import time
 from typing import Any
 
+from .divergence import Divergence
+from .ending import Ending
 from .evidence import Evidence
+from .memory import HostMemory
 from .words import how_counted, percent, scaled
 
 ENDED_STATES = ("finished", "failed")
@@ -101,6 +104,12 @@ class Snapshot:
     tallies: Mapping[str, Mapping[str, float]] = _live(default_factory=dict)
 
     mfu_floor: float | None = _live()  # the option of that name
+
+    # For the verdict. They outlast the rank, and their layout may change.
+    host: str = ""
+    ending: Ending | None = None
+    divergence: Divergence | None = None
+    host_memory: HostMemory | None = None
 
     def _repr_html_(self) -> str:
         """What Jupyter shows."""

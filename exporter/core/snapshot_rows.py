@@ -71,6 +71,9 @@ def findings_row_of(snapshot: Snapshot, timestamp: float) -> Findings:
         settings=settings,
         memory_bytes=memory_capacity(snapshot) or None,
         peak_memory_bytes=snapshot.allocator_peak_bytes,
+        memory_growth=evidence.get("memory_growth"),
+        host_memory=snapshot.host_memory,
+        divergence=snapshot.divergence,
     )
 
 
@@ -81,4 +84,6 @@ def samples_row_of(snapshot: Snapshot, timestamp: float) -> Samples | None:
 def end_of(snapshot: Snapshot, timestamp: float) -> End | None:
     if snapshot.state not in ENDED_STATES:
         return None
-    return End(timestamp=snapshot.failure_timestamp or timestamp, failure=snapshot.failure)
+    return End(
+        timestamp=snapshot.failure_timestamp or timestamp, failure=snapshot.failure, ending=snapshot.ending or {}
+    )

@@ -7,6 +7,7 @@ from functools import cached_property
 from ..core.evidence import ComparedStep, Slowdown
 from ..core.job_settings import JobSettings
 from ..core.ledger import Ledger, by_part, restored, shares_of
+from ..core.memory import MemoryGrowth
 from ..core.profile import Profile
 from ..core.snapshot import Snapshot, memory_capacity
 from ..core.stall import Stall
@@ -25,6 +26,7 @@ class RankEvidence:
     slowdown: Slowdown | None = None
     stall: Stall | None = None
     profile: Profile | None = None
+    memory_growth: MemoryGrowth | None = None
 
     ledger: Ledger = field(default_factory=dict)  # of the training that is judged
     compared_steps: Sequence[ComparedStep] = ()
@@ -60,6 +62,7 @@ class RankEvidence:
             slowdown=evidence.get("slowdown"),
             stall=evidence.get("stall"),
             profile=evidence.get("profile"),
+            memory_growth=evidence.get("memory_growth"),
             ledger=restored(recent["ledger"]) if recent else {},
             compared_steps=recent["compared_steps"] if recent else (),
             padding_share=snapshot.padding_share,

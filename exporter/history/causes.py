@@ -50,6 +50,7 @@ def evidence_of(histories: list[RankHistory]) -> RankEvidence:
         last.rank,
         last.world_size,
         profile=next((each.profiled.profile for each in reversed(histories) if each.profiled), None),
+        memory_growth=row.memory_growth,
         ledger=joined(list(map(training_ledger, histories))),
         compared_steps=max(histories, key=lambda each: each.last.seconds).samples.compared_steps,
         padding_share=steady.get("padding_flops", 0) / executed if executed else None,

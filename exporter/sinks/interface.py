@@ -32,6 +32,8 @@ class Source:
     other_runs: Callable[[], list[Snapshot]]  # those that ended lately, then those that enclose the current one
     meter_provider: Any = None
     earlier_scrapes: Sequence[Any] | None = None  # the times of those that this rank's stand-in answered
+    # That of the exception with which the run has failed. It can hold secrets, so it is only for the job's own files.
+    failure_message: Callable[[], str | None] = lambda: None
 
     def labels(self) -> dict[str, str]:
         """Those of every series, beside `run` and `rank`."""
