@@ -35,6 +35,7 @@ ADVICE = {
     "If it has only a few values, raise torch._dynamo.config.recompile_limit.",
     "anomaly_detection": "Remove torch.autograd.set_detect_anomaly(True) or detect_anomaly, which is for debugging.",
     "too_many_threads": "Set OMP_NUM_THREADS, and any torch.set_num_threads(), to the number of cores.",
+    "memory_growth": "Look for a leak: something that each step keeps.",
     "throttling": "Check that GPU's cooling and power supply, or move the job off its node.",
     "fp32": "Run forward under torch.autocast, in bfloat16 if the device has it, or else in float16 with a scaler.",
     "padding": "Pack sequences, or batch those of like length and pad only to the longest.",

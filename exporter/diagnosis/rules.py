@@ -8,6 +8,7 @@ from ..core.ledger import MODEL_PARTS
 from ..core.profile import CPU
 from ..devices.peaks import table_peak
 from .finding import LEAST_LOST, Finding, loss_of, numbers_of
+from .memory_words import growth_advice, growth_evidence
 from .rank_evidence import RankEvidence
 
 SPARE_MEMORY_SHARE = 0.5  # of the device's, that tensors never use
@@ -190,3 +191,14 @@ def by_rules(ranks: list[RankEvidence]) -> list[Finding]:
             numbers = numbers_of(ranks[index] for index, (share, _) in own.items() if share >= lost / 2)
             findings.append(_finding(rule, lost, ranks[worst], numbers))
     return findings
+
+
+def memory_growth(ranks: list[RankEvidence]) -> list[Finding]:
+    """It has lost no time yet. The figures are those of the rank that will be full first."""
+    growths = [rank.memory_growth for rank in ranks if rank.memory_growth]
+    if not growths:
+        return []
+    first = min(growths, key=lambda growth: growth["steps_left"])
+    numbers = numbers_of(rank for rank in ranks if rank.memory_growth and rank.memory_growth["kind"] == first["kind"])
+    advice = growth_advice(first)
+    return [Finding("memory_growth", numbers, 0.0, growth_evidence(first), own_advice=advice, is_estimate=True)]

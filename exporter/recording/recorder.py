@@ -41,6 +41,7 @@ from .models.model_registry import ModelRegistry
 from .models.run_info import RunInfoBuilder
 from .steps.backlog import MAX_QUEUED_MARKS, Backlog
 from .steps.captured_graphs import CapturedGraphs
+from .steps.memory_trail import MemoryTrail
 from .steps.open_step import OpenStep
 from .steps.step_boundary import StepBoundary
 from .steps.step_profiler import StepProfiler
@@ -102,6 +103,7 @@ class Recorder:
         )
         self.marked_steps = MarkedStepRecorder(self.phases, self.models, self.boundary, self._backlog, errors)
         self.allocator = AllocatorWatch()
+        self.memory = MemoryTrail()
         self.idle_reason: str | None = None  # why no step has ended, if there is more to say than that it is early
         self.last_step_ended_at: float | None = None  # on the host's monotonic clock
         self._knows_nodes = capabilities.has("nodes")
@@ -145,9 +147,10 @@ class Recorder:
             self.functions.rest()
         if self.auditor.end_step(self.boundary.steps_ended):
             self.models.recheck()
-        if now - self._allocator_read_at > ALLOCATOR_SECONDS:
+        if now - self._allocator_read_at > ALLOCATOR_SECONDS or self.boundary.steps_ended >= self.memory.next_step:
             self._allocator_read_at = now
-            self.allocator.read(self._run.devices)
+            holdings = self.allocator.read(self._run.devices)
+            self.memory.look(self.boundary.steps_ended, now, holdings, not self.captured.any_capture)
             self.setup.after_step(self.boundary.lead, now)
         self._backlog.after_step(step, now)
         if self.profiler.order is not None:
@@ -177,6 +180,8 @@ class Recorder:
                 self.functions.give_way()
             if not (is_own_call and token.tracked.is_training_module and libraries.redirects_call(token.module)):
                 self.forward.enter(token)
+                if token.call is not None:
+                    self.memory.note_batch(token.call.inputs, self._step.number, token.in_eval_mode)
         except Exception as error:
             self._step.mark_incomplete()
             self._errors.report("capture", error)

@@ -180,7 +180,7 @@ FEATURES = (
         {
             "_dynamo/convert_frame.py": "exceeds_recompile_limit",
             "utils/data/dataloader.py": "_num_workers _pin_memory _persistent_workers _workers _get_data _task_info "
-            "_rcvd_idx",
+            "_rcvd_idx _index_sampler",
         },
     ),
     Feature(

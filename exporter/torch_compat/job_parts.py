@@ -3,6 +3,8 @@
 from types import CodeType, FrameType
 from typing import Any
 
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+
 from ..core.job_settings import LoaderSettings
 
 
@@ -16,6 +18,13 @@ def loader_of(iterator: Any) -> tuple[LoaderSettings, list[int]] | None:
         keeps_workers=bool(iterator._persistent_workers),
     )
     return settings, [worker.pid for worker in getattr(iterator, "_workers", ())]
+
+
+def batches_of(iterator: Any) -> int:
+    """In one epoch of a DataLoader's iterator. It is 0 for a sampler of the program's own, whose length may be work."""
+    batches = iterator._index_sampler
+    samples = batches.sampler if type(batches) is BatchSampler else batches
+    return len(batches) if type(samples) in (SequentialSampler, RandomSampler, DistributedSampler) else 0
 
 
 def given_up_code(answer: Any, asker: FrameType) -> CodeType | None:

@@ -24,7 +24,7 @@ LEAST_POOL_SHARE = 0.25  # of the process's CPU time, on other threads than this
 _FUSING_DEVICES = ("cpu", "cuda", "xpu", "mps", "hpu")
 
 
-def _can_be_fused(optimizer: Any, modules: list[nn.Module]) -> bool:
+def can_be_fused(optimizer: Any, modules: list[nn.Module]) -> bool:
     """Whether it is not, and torch would accept fused=True."""
     if not isinstance(optimizer, Optimizer) or "fused" not in optimizer.defaults:
         return False
@@ -49,6 +49,7 @@ class JobSetup:
     def __init__(self, models: ModelRegistry, errors: ErrorReporter, takes_locations: bool) -> None:
         self.settings = JobSettings()
         self.worker_pids: list[int] = []
+        self.epoch_batches = 0  # of the loader, or 0 if that is unknown
         self.ddp: Callable[[], Any] = lambda: None
         self.uncompiled: tuple[CodeType, ...] = ()  # the functions that dynamo has given up on
         self.fetcher: Callable[[], Any] = lambda: None  # the iterator of the latest fetch that was timed
@@ -73,6 +74,7 @@ class JobSetup:
             fetcher = self.fetcher() if capabilities.has("settings") else None
             if fetcher is not None and (found := job_parts.loader_of(fetcher)) is not None:
                 settings["loader"], self.worker_pids = found
+                self.epoch_batches = job_parts.batches_of(fetcher)
             self.settings = settings
 
     def _threads(self) -> JobSettings:
@@ -90,7 +92,7 @@ class JobSetup:
         ddp = next((each for each in modules if isinstance(each, nn.parallel.DistributedDataParallel)), None)
         self.ddp = (lambda: None) if ddp is None else weakref.ref(ddp)
         return JobSettings(
-            fusable_optimizer=_can_be_fused(lead, modules),
+            fusable_optimizer=can_be_fused(lead, modules),
             foreach_optimizer=isinstance(lead, Optimizer) and bool(lead.defaults.get("foreach")),
             is_sharded=any(map(module_info.is_sharded, roots)),
         )

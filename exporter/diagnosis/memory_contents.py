@@ -1,0 +1,128 @@
+"""What filled the memory in which an allocation has failed, and what the job was doing."""
+
+import os
+from threading import get_ident
+
+import torch
+
+from ..core.memory import Batch, OutOfMemory
+from ..core.phases import INFERENCE_PHASES
+from ..devices.allocator import capacity_of, holdings_of
+from ..devices.hardware import default_device
+from ..flops.cost import MEDIA
+from ..introspection import heap, module_info
+from ..introspection.memo import cached_inspection, modules_of
+from ..introspection.model_memory import model_memory
+from ..recording.models.job_setup import can_be_fused
+from ..recording.recorder import Recorder
+from ..recording.steps.memory_trail import size_of
+from ..runtime import memory
+from .failed_allocation import FailedAllocation
+
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+
+
+def device_of(failure: FailedAllocation, recorder: Recorder) -> torch.device:
+    if failure.kind != "device":
+        return torch.device("cpu")
+    device = next((each for each in recorder.models.run.devices if each.type != "cpu"), None) or default_device()
+    if device.type == "cpu":
+        device = torch.device("mps" if "outside" in failure.figures else "cuda")
+    return device if failure.device is None else torch.device(device.type, failure.device)
+
+
+def _present_figures(device: torch.device) -> dict[str, int]:
+    """In place of those that a library's message lacks."""
+    if (holdings := holdings_of(device)) is None:
+        return {}
+    figures = {"tensors": holdings.tensor_bytes, "reserve": holdings.reserved_bytes - holdings.tensor_bytes}
+    if (capacity := capacity_of(holdings)) is not None:
+        figures |= {"free": capacity.free_bytes, "total": capacity.total_bytes}
+    return figures
+
+
+def device_figures(failure: FailedAllocation, device: torch.device, recorder: Recorder) -> OutOfMemory:
+    """All that the tensors take is `rest_bytes`, until `with_models` splits it."""
+    figures = failure.figures
+    settings = "".join(os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS).replace(" ", "")
+    report = OutOfMemory(expands_segments="expandable_segments:True" in settings)
+    if failure.device is not None:
+        report["device"] = failure.device
+    if not figures:
+        report["by_library"] = True
+    if "tensors" not in figures and get_ident() == recorder.phases.thread:
+        figures = _present_figures(device) | figures
+    if "tensors" not in figures:
+        return report
+    report["rest_bytes"] = figures["tensors"]
+    if "reserve" in figures:
+        report["reserve_bytes"] = figures["reserve"]
+    if "total" not in figures:
+        return report
+    reserved, total = figures["tensors"] + figures.get("reserve", 0), figures["total"]
+    free = min(figures.get("free", total), total - reserved - figures.get("outside", 0))
+    if "reserve" in figures and figures.get("process", 0) >= reserved > 0:
+        report["context_bytes"] = figures["process"] - reserved
+        report["other_process_bytes"] = max(0, total - free - figures["process"])
+    elif "reserve" in figures:
+        report["outside_bytes"] = max(0, total - free - reserved)
+    report["limit_bytes"], report["free_bytes"] = total, max(0, free)
+    if figures.get("allowed", total) - reserved < free:
+        report["limit_bytes"], report["free_bytes"] = figures["allowed"], max(0, figures["allowed"] - reserved)
+        report["limited_by"] = "fraction"
+    return report
+
+
+def host_figures(own: memory.Footprint, worker_bytes: int, use: memory.Use) -> OutOfMemory:
+    address_limit = memory.address_limit()
+    report = OutOfMemory(rest_bytes=own.held_bytes)
+    if address_limit is not None and address_limit - own.address_bytes < use.free_bytes:
+        use = memory.Use(own.address_bytes, address_limit)
+        report["limited_by"] = "address_space"
+    else:
+        report["other_process_bytes"] = max(0, use.used_bytes - own.held_bytes - worker_bytes)
+        if worker_bytes:
+            report["worker_bytes"] = worker_bytes
+    return report | OutOfMemory(free_bytes=use.free_bytes, limit_bytes=use.limit_bytes)
+
+
+@cached_inspection()
+def with_models(report: OutOfMemory, device: torch.device, recorder: Recorder) -> OutOfMemory:
+    """The heap also has the models that are frozen, or that no optimizer has yet been made for."""
+    lead = recorder.boundary.lead
+    try:
+        seen = heap.scan()
+    except MemoryError:
+        seen = heap.HeapScan(recorder.models.roots(), optimizers=[lead] if hasattr(lead, "param_groups") else [])
+    sizes = model_memory(seen.roots, seen.optimizers, device)
+    report = report | OutOfMemory(
+        weight_bytes=sizes.weight_bytes,
+        gradient_bytes=sizes.gradient_bytes,
+        optimizer_bytes=sizes.optimizer_bytes,
+        needed_bytes=sizes.needed_bytes,
+        is_distributed=torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+        and torch.distributed.get_world_size() > 1,
+        is_sharded=any(map(module_info.is_sharded, seen.roots)),
+    )
+    if "rest_bytes" in report:
+        report["rest_bytes"] = max(0, report["rest_bytes"] - sum(sizes[:3]))
+    modules = [module for root in seen.roots for module in modules_of(root)]
+    report["fusable_optimizer"] = any(can_be_fused(each, modules) for each in seen.optimizers)
+    return report
+
+
+def activity(recorder: Recorder) -> OutOfMemory:
+    trail, phases, step = recorder.memory, recorder.phases, recorder.boundary.steps_ended
+    if phases.current == "optimizer":  # which only an update that returns leaves
+        return OutOfMemory(during="update")
+    if trail.in_eval_mode and trail.latest_step == step:
+        return OutOfMemory(during="evaluation_with_gradients")
+    if phases.state in INFERENCE_PHASES:
+        return OutOfMemory(during="inference")
+    inputs, largest_before = trail.batch_of(step)
+    if not inputs:
+        return OutOfMemory(during="training" if step or recorder.models.roots() else "setup")
+    unit = "values" if any(each.stream == MEDIA for each in inputs) else "tokens"
+    batch = Batch(rows=inputs[0].rows, size=size_of(inputs), unit=unit, largest_before=largest_before)
+    return OutOfMemory(during="training", batch=batch)
