@@ -59,7 +59,7 @@ class OutOfMemory(TypedDict, total=False):
     worker_bytes: int  # of the loader's workers
 
     needed_bytes: int  # by weights, gradients and optimizer state once they all exist
-    during: str  # "setup", "training", "update", "inference", or "evaluation_with_gradients"
+    during: str  # "setup", "training", "update", "between_steps", "inference" or "evaluation_with_gradients"
     batch: Batch
     growth: MemoryGrowth
 

@@ -3,7 +3,6 @@
 Torch writes those as the allocation fails. By the time that anyone else can look, the activations may have been freed.
 """
 
-import errno
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,17 +11,22 @@ from typing import NamedTuple
 import torch
 
 MAX_LINKS, MAX_CHARACTERS = 32, 20_000
-KILLED_WORKER = "killed_worker"  # which is for lack of memory only if the host was nearly full
+MAX_BYTES = 2**63 - 1  # that a record can hold
+LIBRARY = "library"  # CUDA or one of its libraries, on the device
+# These two are for lack of memory only if there is another sign of that.
+KILLED_WORKER = "killed_worker"
+NO_NVML = "no_nvml"  # the allocator asks NVML for its message, which fails on a MIG slice and in some containers
 
 # Only the allocators have an exception of their own. The first row that matches counts.
 _KINDS = {
+    "device": r"\b(CUDA|HIP|XPU|NPU|MPS backend) out of memory|would exceed allowed memory",
     "shared": r"unable to allocate shared memory|unable to (write to|resize) file </torch_.*No space left",
-    "host": r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|Cannot allocate memory"
-    r"|_HOST_ALLOCATION_FAILED",
-    "device": r"(?i)\b(cuda|hip|xpu|npu|mps|nccl)\b.{0,40}out of memory|_STATUS_\w*ALLOC(ATION)?_FAILED"
-    r"|_ERROR_OUT_OF_(DEVICE_)?MEMORY|CUFFT_ALLOC_FAILED|cudaErrorMemoryAllocation|Failed to CUDA calloc"
-    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator",  # as it writes its message on a MIG slice
+    "host": r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|_HOST_ALLOCATION_FAILED"
+    r"|MemoryError: Unable to allocate|(unable to mmap .*|\[Errno 12\] )Cannot allocate memory",
+    LIBRARY: r"(?i)\b(cuda|hip|nccl)\b.{0,40}out of memory|_STATUS_\w*ALLOC(ATION)?_FAILED|CUFFT_ALLOC_FAILED"
+    r"|_ERROR_OUT_OF_(DEVICE_)?MEMORY|cudaErrorMemoryAllocation|Failed to CUDA calloc|Out of memory allocating",
     KILLED_WORKER: r"DataLoader worker \(pid \d+\) is killed by signal: Killed",
+    NO_NVML: r"(?i)nvml.*INTERNAL ASSERT FAILED|INTERNAL ASSERT FAILED.*libnvidia-ml",
 }
 _SIZE = r"(\d+(?:\.\d*)?) ?(bytes|[KMGTPE]i?B)"
 # Those of torch's native allocator, of cudaMallocAsync, of MPS, of the CPU's allocator and of numpy.
@@ -41,6 +45,7 @@ _FIGURES = {
 class FailedAllocation(NamedTuple):
     """What an exception says."""
 
+    error: BaseException
     kind: str
     device: int | None
     figures: dict[str, int]  # in bytes
@@ -64,9 +69,7 @@ def _message(error: BaseException) -> str:
 
 
 def _kind(error: BaseException, message: str) -> str | None:
-    if isinstance(error, OSError):
-        return "host" if error.errno == errno.ENOMEM else None
-    if not isinstance(error, RuntimeError | MemoryError):
+    if not isinstance(error, RuntimeError | MemoryError | OSError):
         return None
     by_class = "host" if isinstance(error, MemoryError) else None
     if isinstance(error, torch.OutOfMemoryError):
@@ -77,15 +80,15 @@ def _kind(error: BaseException, message: str) -> str | None:
 def _figures(message: str) -> Iterator[tuple[str, int]]:
     for name, patterns in _FIGURES.items():
         if found := next(filter(None, (re.search(each.replace("#", _SIZE), message) for each in patterns)), None):
-            yield name, round(float(found[1]) * 1024 ** "bKMGTPE".index(found[2][0]))
+            yield name, round(min(float(found[1]) * 1024 ** "bKMGTPE".index(found[2][0]), MAX_BYTES))
 
 
 def failed_allocation(error: BaseException) -> FailedAllocation | None:
-    """Of several in a chain, the one with the most figures, since a wrapper often repeats only a part."""
+    """Of several in a chain, the innermost with the most figures, since a wrapper often repeats only a part."""
     failures = []
     for link in _links(error):
         if (kind := _kind(link, message := _message(link))) is not None:
             device = re.search(r"\bGPU (\d+) has|Allocation on device (\d+)", message)
             index = int(device[1] or device[2]) if device else None
-            failures.append(FailedAllocation(kind, index, dict(_figures(message))))
-    return max(failures, key=lambda failure: len(failure.figures), default=None)
+            failures.append(FailedAllocation(link, kind, index, dict(_figures(message))))
+    return max(reversed(failures), key=lambda failure: len(failure.figures), default=None)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 LEVELS, COARSENING, KEPT = 8, 4, 96  # with ten points a second, the coarsest level holds two days
 # The points of a window, the parts that it is cut into, and the share of the usual rate that each part must reach.
-WINDOWS = ((5, 5, 0.9), (24, 8, 0.5), (48, 8, 0.5), (KEPT, 8, 0.5))
+SHORT_WINDOWS = ((5, 5, 0.9), (12, 6, 0.8))  # only of the finest level, since a coarse point is old
+WINDOWS = ((24, 8, 0.5), (48, 8, 0.5), (KEPT, 8, 0.5))
 LEAST_BYTES = 32 * 2**20
 
 
@@ -53,14 +54,14 @@ class Series:
     """One kind of memory over the whole run. Each level keeps the lowest of every few points of the one before."""
 
     def __init__(self) -> None:
-        self.latest: Point | None = None
+        self._step = -1
         self._levels = [deque[Point](maxlen=KEPT) for _ in range(LEVELS)]
         self._count = 0
 
     def add(self, point: Point) -> None:
-        if self.latest is not None and point.step <= self.latest.step:
+        if point.step <= self._step:
             return
-        self.latest = point
+        self._step = point.step
         self._count += 1
         for index, level in enumerate(self._levels):
             highest = max(level[-1].highest_before, level[-1].used_bytes) if level else 0
@@ -70,12 +71,11 @@ class Series:
             point = min(level[-back] for back in range(1, COARSENING + 1))
 
     def _rises(self) -> Iterator[Rise | None]:
-        for level in map(list, self._levels):
-            for count, parts, evenness in WINDOWS:
-                # A coarse point is old, and the growth may have ended since. That is a small part of a long window.
-                if len(level) >= count and (count > parts or level[-1][:2] == (self.latest or ())[:2]):
+        for index, level in enumerate(map(list, self._levels)):
+            for count, parts, evenness in WINDOWS if index else SHORT_WINDOWS + WINDOWS:
+                if len(level) >= count:
                     yield _rise_in(level[-count:], parts, evenness)
 
     def rise(self) -> Rise | None:
-        """The longest."""
-        return max(filter(None, self._rises()), key=lambda rise: rise.steps, default=None)
+        """The largest."""
+        return max(filter(None, self._rises()), key=lambda rise: rise.grown_bytes, default=None)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from time import perf_counter
 
+import torch
+
 from ..core.memory import HostMemory, MemoryGrowth, OutOfMemory
 from ..recording.recorder import Recorder
 from ..recording.steps.memory_trail import Look
@@ -13,7 +15,7 @@ from ..runtime import memory
 from ..runtime.errors import ErrorReporter
 from ..runtime.identity import ranks_on_this_host
 from . import memory_contents
-from .failed_allocation import KILLED_WORKER, failed_allocation
+from .failed_allocation import KILLED_WORKER, LIBRARY, NO_NVML, FailedAllocation, failed_allocation
 from .growth import Point, Rise, Series
 from .memory_words import growth_advice, growth_evidence, is_near_limit
 
@@ -21,7 +23,8 @@ SPARE_BYTES = 16 * 2**20  # of address space, which is never touched, and is giv
 # Growth is reported once it has taken a share of the room that it had. The share falls as the growth goes on.
 MOST_SHARE, LEAST_SHARE, SHARE_SECONDS = 0.2, 0.01, 1.0
 CACHE_EPOCHS = 1.5  # that growth must outlast, if it has the room for twice as many
-TELLING_SHARE = 0.1  # of the room, that growth must have taken to be blamed for a failure
+FEW_STEPS = 20  # which a warm-up can last
+LOCK_SECONDS = 1.0
 WORKER_SECONDS, WORKER_TIME_SHARE = 0.005, 0.005  # for reading workers: in one review, and of all the time
 
 
@@ -133,53 +136,61 @@ class MemoryWatch:
         if growth["kind"] == "host":  # whose other ranks may grow alike
             steps_left /= ranks_on_this_host() or 1
         planned = self._recorder.trainings.planned_steps()
-        if planned is not None and steps_left > 2 * (planned - self._recorder.boundary.steps_ended) >= 0:
+        if planned is not None and steps_left > 2 * (planned - self._recorder.trainings.step_number()) >= 0:
             return False
-        if rise.steps < CACHE_EPOCHS * self._recorder.setup.epoch_batches < steps_left / 2:
+        epoch_batches = self._recorder.setup.epoch_batches
+        if rise.steps < CACHE_EPOCHS * epoch_batches < steps_left / 2:
             return False
         share = min(MOST_SHARE, max(LEAST_SHARE, SHARE_SECONDS / max(rise.seconds, 1e-3)))
+        if rise.steps < FEW_STEPS or (growth.get("in_workers") and not epoch_batches):  # they may soon begin afresh
+            share = MOST_SHARE
         return rise.steps >= share * (rise.steps + steps_left)
 
     def out_of_memory(self, error: BaseException) -> OutOfMemory | None:
         """None unless the error, or one in its chain, is a failed allocation. What cannot be found out is left out."""
-        report = None
+        report = OutOfMemory()
         with self._errors.guard("diagnosis"), suppress(MemoryError):
-            spare, self._spare = self._spare, None
-            spare_bytes = 0 if spare is None else SPARE_BYTES
-            del spare
+            spare_bytes = 0 if self._spare is None else SPARE_BYTES
+            self._spare = None
             own = memory.footprint()
-            if (failure := failed_allocation(error)) is None:
-                return None
-            if failure.kind == KILLED_WORKER and not (self.host and is_near_limit(self.host)):
-                return None
-            report = OutOfMemory(kind="host" if failure.kind == KILLED_WORKER else failure.kind)
-            if "asked" in failure.figures:
-                report["asked_bytes"] = min(failure.figures["asked"], 2**63 - 1)
-            if failure.kind == "shared":
-                return report
-            device = memory_contents.device_of(failure, self._recorder)
-            if failure.kind == "device":
-                report |= memory_contents.device_figures(failure, device, self._recorder)
-            else:
-                own = own._replace(address_bytes=own.address_bytes + spare_bytes)
-                use = memory.tightest_use()
-                if failure.kind == KILLED_WORKER and self.host:  # whose memory is free by now
-                    use = memory.Use(self.host["used_bytes"], self.host["limit_bytes"])
-                report |= memory_contents.host_figures(own, self._workers.held_bytes, use)
-            report |= memory_contents.activity(self._recorder)
-            report |= self._growth_before(report)
-            report = memory_contents.with_models(report, device, self._recorder)
-        return report
+            own = own._replace(address_bytes=own.address_bytes + spare_bytes)
+            failure = failed_allocation(error)
+            for facts in self._facts(failure, own, report) if failure else ():
+                report.update(facts)
+        return report or None
 
-    def _growth_before(self, report: OutOfMemory) -> OutOfMemory:
-        if not self._lock.acquire(timeout=1.0):  # a signal's handler may have interrupted its holder
-            return {}
+    def _facts(self, failure: FailedAllocation, own: memory.Footprint, report: OutOfMemory) -> Iterator[OutOfMemory]:
+        """Those that take the least memory to find come first. `report` has all that came before."""
+        recorder = self._recorder
+        kind = {KILLED_WORKER: "host", LIBRARY: "device", NO_NVML: "device"}.get(failure.kind, failure.kind)
+        device = memory_contents.device_of(failure, recorder) if kind == "device" else torch.device("cpu")
+        if failure.kind == KILLED_WORKER and not (self.host and is_near_limit(self.host)):
+            return
+        if failure.kind == NO_NVML and not memory_contents.has_run_short(device, recorder):
+            return
+        yield OutOfMemory(kind=kind)
+        if "asked" in failure.figures:
+            yield OutOfMemory(asked_bytes=failure.figures["asked"])
+        if kind == "shared":
+            return
+        if kind == "device":
+            yield memory_contents.device_figures(failure, device, recorder)
+        else:
+            use = memory.tightest_use()
+            if failure.kind == KILLED_WORKER and self.host:  # whose memory is free by now
+                use = memory.Use(self.host["used_bytes"], self.host["limit_bytes"])
+            yield memory_contents.host_figures(own, self._workers.held_bytes, use)
+        yield memory_contents.activity(failure, device, recorder)
+        if (growth := self._growth_until_now(kind, report.get("free_bytes", 0))) is not None:
+            yield OutOfMemory(growth=growth)
+        yield memory_contents.with_models(report, device, recorder)
+
+    def _growth_until_now(self, kind: str, free_bytes: int) -> MemoryGrowth | None:
+        if not self._lock.acquire(timeout=LOCK_SECONDS):
+            return None
         try:
             self._take_looks()
-            for rise, growth in self._growths(report.get("free_bytes", 0)):
-                is_telling = rise.steps >= TELLING_SHARE * (rise.steps + growth["steps_left"])
-                if growth["kind"] == report["kind"] and is_telling:
-                    return OutOfMemory(growth=growth)
-            return {}
+            found = (growth for _, growth in self._growths(free_bytes) if growth["kind"] == kind)
+            return max(found, key=lambda growth: growth["grown_bytes"], default=None)
         finally:
             self._lock.release()

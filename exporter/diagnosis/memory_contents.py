@@ -1,9 +1,13 @@
 """What filled the memory in which an allocation has failed, and what the job was doing."""
 
 import os
+import traceback
+from contextlib import suppress
 from threading import get_ident
 
 import torch
+from torch import distributed, nn
+from torch.optim import Optimizer
 
 from ..core.memory import Batch, OutOfMemory
 from ..core.phases import INFERENCE_PHASES
@@ -17,18 +21,23 @@ from ..recording.models.job_setup import can_be_fused
 from ..recording.recorder import Recorder
 from ..recording.steps.memory_trail import size_of
 from ..runtime import memory
-from .failed_allocation import FailedAllocation
+from .failed_allocation import LIBRARY, FailedAllocation
 
+LEAST_STATE_BYTES = 2**20  # Adam keeps its counts of steps on the host, wherever the weights are
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 def device_of(failure: FailedAllocation, recorder: Recorder) -> torch.device:
-    if failure.kind != "device":
-        return torch.device("cpu")
     device = next((each for each in recorder.models.run.devices if each.type != "cpu"), None) or default_device()
     if device.type == "cpu":
         device = torch.device("mps" if "outside" in failure.figures else "cuda")
     return device if failure.device is None else torch.device(device.type, failure.device)
+
+
+def has_run_short(device: torch.device, recorder: Recorder) -> bool:
+    """Whether the driver has ever refused the allocator."""
+    holdings = holdings_of(device) if get_ident() == recorder.phases.thread else None
+    return bool(holdings and holdings.retries)
 
 
 def _present_figures(device: torch.device) -> dict[str, int]:
@@ -37,7 +46,7 @@ def _present_figures(device: torch.device) -> dict[str, int]:
         return {}
     figures = {"tensors": holdings.tensor_bytes, "reserve": holdings.reserved_bytes - holdings.tensor_bytes}
     if (capacity := capacity_of(holdings)) is not None:
-        figures |= {"free": capacity.free_bytes, "total": capacity.total_bytes}
+        figures |= {"free": capacity.free_bytes, "total": capacity.total_bytes, "allowed": capacity.allowed_bytes}
     return figures
 
 
@@ -48,7 +57,7 @@ def device_figures(failure: FailedAllocation, device: torch.device, recorder: Re
     report = OutOfMemory(expands_segments="expandable_segments:True" in settings)
     if failure.device is not None:
         report["device"] = failure.device
-    if not figures:
+    if failure.kind == LIBRARY:
         report["by_library"] = True
     if "tensors" not in figures and get_ident() == recorder.phases.thread:
         figures = _present_figures(device) | figures
@@ -86,43 +95,61 @@ def host_figures(own: memory.Footprint, worker_bytes: int, use: memory.Use) -> O
     return report | OutOfMemory(free_bytes=use.free_bytes, limit_bytes=use.limit_bytes)
 
 
+def _models(recorder: Recorder) -> tuple[list[nn.Module], list[Optimizer]]:
+    """The heap also has the models that are not trained, or not yet. It lacks what gc.freeze() has put aside."""
+    seen = heap.HeapScan()
+    with suppress(MemoryError):
+        seen = heap.scan()
+    known = [recorder.boundary.lead, *recorder.setup.optimizers.values()]
+    optimizers = {id(each): each for each in (*seen.optimizers, *known) if isinstance(each, Optimizer)}
+    return [*seen.roots, *recorder.models.roots()], list(optimizers.values())
+
+
 @cached_inspection()
 def with_models(report: OutOfMemory, device: torch.device, recorder: Recorder) -> OutOfMemory:
-    """The heap also has the models that are frozen, or that no optimizer has yet been made for."""
-    lead = recorder.boundary.lead
-    try:
-        seen = heap.scan()
-    except MemoryError:
-        seen = heap.HeapScan(recorder.models.roots(), optimizers=[lead] if hasattr(lead, "param_groups") else [])
-    sizes = model_memory(seen.roots, seen.optimizers, device)
-    report = report | OutOfMemory(
+    roots, optimizers = _models(recorder)
+    report = report.copy()
+    if report.get("during") == "setup" and optimizers and not recorder.models.roots():
+        report["during"] = "training"  # the agent came after the optimizer, so it sees no forward of the first step
+    sizes = model_memory(roots, optimizers, device)
+    if not sizes.weight_bytes and sizes.optimizer_bytes < LEAST_STATE_BYTES:  # they are elsewhere, or were not found
+        return report
+    if "rest_bytes" in report:
+        report["rest_bytes"] = max(0, report["rest_bytes"] - sum(sizes[:3]))
+    modules = [module for root in roots for module in modules_of(root)]
+    return report | OutOfMemory(
         weight_bytes=sizes.weight_bytes,
         gradient_bytes=sizes.gradient_bytes,
         optimizer_bytes=sizes.optimizer_bytes,
         needed_bytes=sizes.needed_bytes,
-        is_distributed=torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-        and torch.distributed.get_world_size() > 1,
-        is_sharded=any(map(module_info.is_sharded, seen.roots)),
+        is_distributed=distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1,
+        is_sharded=any(map(module_info.is_sharded, roots)),
+        fusable_optimizer=any(can_be_fused(each, modules) for each in optimizers),
     )
-    if "rest_bytes" in report:
-        report["rest_bytes"] = max(0, report["rest_bytes"] - sum(sizes[:3]))
-    modules = [module for root in seen.roots for module in modules_of(root)]
-    report["fusable_optimizer"] = any(can_be_fused(each, modules) for each in seen.optimizers)
-    return report
 
 
-def activity(recorder: Recorder) -> OutOfMemory:
+def _was_in_model(error: BaseException) -> bool:
+    """In a forward, a backward, or the closure through which an optimizer runs those."""
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(name in ("forward", "backward") or "closure" in name for name in names)
+
+
+def activity(failure: FailedAllocation, device: torch.device, recorder: Recorder) -> OutOfMemory:
     trail, phases, step = recorder.memory, recorder.phases, recorder.boundary.steps_ended
-    if phases.current == "optimizer":  # which only an update that returns leaves
+    if device.type == "cpu" and recorder.profiler.device.type != "cpu":  # the steps take another memory
+        return {}
+    in_model = _was_in_model(failure.error)
+    if phases.current == "optimizer" and not in_model:  # only an update that returns leaves that phase
         return OutOfMemory(during="update")
     if trail.in_eval_mode and trail.latest_step == step:
         return OutOfMemory(during="evaluation_with_gradients")
     if phases.state in INFERENCE_PHASES:
         return OutOfMemory(during="inference")
     inputs, largest_before = trail.batch_of(step)
-    if not inputs:
-        return OutOfMemory(during="training" if step or recorder.models.roots() else "setup")
-    unit = "values" if any(each.stream == MEDIA for each in inputs) else "tokens"
-    batch = Batch(rows=inputs[0].rows, size=size_of(inputs), unit=unit, largest_before=largest_before)
-    return OutOfMemory(during="training", batch=batch)
+    if inputs:
+        unit = "values" if any(each.stream == MEDIA for each in inputs) else "tokens"
+        batch = Batch(rows=inputs[0].rows, size=size_of(inputs), unit=unit, largest_before=largest_before)
+        return OutOfMemory(during="training", batch=batch)
+    if in_model or trail.latest_step != step - 1:  # its forwards are not seen
+        return OutOfMemory(during="training")
+    return OutOfMemory(during="between_steps" if step else "setup")

@@ -18,7 +18,10 @@ _PARTS = {
     "other_process_bytes": "other processes",
     "outside_bytes": "other processes and the CUDA context",
 }
-_LIMITS = {"fraction": " that set_per_process_memory_fraction() allows", "address_space": " that `ulimit -v` allows"}
+_LIMITS = {
+    "fraction": "the {} that set_per_process_memory_fraction() allows",
+    "address_space": "the {} of address space that `ulimit -v` allows",
+}
 _SMALLER_BATCH = "Use a smaller micro-batch, and accumulate gradients to keep the batch of a step."
 
 
@@ -69,7 +72,7 @@ def _request(report: OutOfMemory) -> str:
     else:
         said = f"An allocation {'outside the allocator ' * report.get('by_library', False)}failed on {where}"
     if "free_bytes" in report and "limit_bytes" in report:
-        limit = f"the {size(report['limit_bytes'])}{_LIMITS.get(report.get('limited_by', ''), '')}"
+        limit = _LIMITS.get(report.get("limited_by", ""), "{}").format(size(report["limit_bytes"]))
         said += f", with {size(report['free_bytes'])} free of {limit}"
     return f"{said}."
 
@@ -95,9 +98,10 @@ def _history(report: OutOfMemory) -> str:
     return " ".join(sentences)
 
 
-def _smaller_state(report: OutOfMemory) -> str:
-    needed = size(report.get("needed_bytes", 0))
-    said = f"Weights, gradients and optimizer state need {needed}, so a smaller batch will not do."
+def _smaller_state(report: OutOfMemory, room: int) -> str:
+    needed = report.get("needed_bytes", 0)
+    outcome = "so no batch is small enough" if needed > room else "which leaves little for anything else"
+    said = f"Weights, gradients and optimizer state need {size(needed)}, {outcome}."
     if report.get("is_sharded"):
         return f"{said} Shard them over more ranks, or offload the optimizer state."
     if report.get("is_distributed"):
@@ -123,6 +127,12 @@ def _of_others(report: OutOfMemory, limit: int, lacking: int) -> str | None:
     return None
 
 
+def _is_to_blame(growth: MemoryGrowth, lacking: int) -> bool:
+    """What was seen of it may be only the later half."""
+    room = growth["bytes_per_step"] * growth["steps_left"]
+    return growth.get("grown_bytes", 0) >= max(lacking / 2, LARGE_SHARE * room)
+
+
 def _of_sizes(report: OutOfMemory, limit: int) -> str | None:
     """The causes that the figures prove."""
     asked, batch = report.get("asked_bytes", 0), report.get("batch")
@@ -133,16 +143,17 @@ def _of_sizes(report: OutOfMemory, limit: int) -> str | None:
             "That one tensor is larger than all of the memory. Check its shape at that line, as for a broadcast by "
             "mistake, or compute it in chunks."
         )
-    if advice := _of_others(report, limit, lacking):
+    if report.get("needed_bytes", 0) <= limit and (advice := _of_others(report, limit, lacking)):
         return advice
-    if "growth" in report:
-        return growth_advice(report["growth"])
+    growth = report.get("growth")
+    if growth and _is_to_blame(growth, lacking):
+        return growth_advice(growth)
     outside = (report.get(key) for key in ("context_bytes", "other_process_bytes", "outside_bytes"))
     room = limit - (0 if "limited_by" in report else sum(each for each in outside if isinstance(each, int)))
     if report.get("during") == "setup" and report.get("weight_bytes", 0) > room / 2:
         return "The weights alone do not fit. Load them in 16 bits or quantised, or shard them as they are loaded."
     if report.get("needed_bytes", 0) > NEAR_SHARE * room:
-        return _smaller_state(report)
+        return _smaller_state(report, room)
     if is_largest:
         return "Limit the size of a batch: truncate or drop the longest samples, or fill batches to a fixed size."
     if report.get("reserve_bytes", 0) >= max(lacking, LARGE_SHARE * limit):
@@ -161,6 +172,10 @@ def _advice(report: OutOfMemory) -> str:
         return "Enlarge /dev/shm, as with docker's --shm-size, or lower the DataLoader's num_workers."
     if report.get("limit_bytes") and (advice := _of_sizes(report, report["limit_bytes"])):
         return advice
+    if report.get("by_library") and not any(report.get(key) for key in ("weight_bytes", "rest_bytes")):
+        return "See with nvidia-smi whether another process fills the device."
+    if report.get("by_library") and report.get("free_bytes", 0) > report.get("limit_bytes", 0) / 2:
+        return "This device has room now. Check the host's pinned memory, and whether that line uses another device."
     if during == "evaluation_with_gradients":
         return "The model is in evaluation mode, but gradients are on. Evaluate under torch.no_grad()."
     if during == "inference":
@@ -169,12 +184,12 @@ def _advice(report: OutOfMemory) -> str:
         if report.get("fusable_optimizer") and not is_host:
             return "The update's temporary tensors do not fit. Make the optimizer with fused=True, which needs none."
         return "The update does not fit. Use an optimizer with less state, or shard it over more ranks."
-    if report.get("by_library") and not any(report.get(key) for key in ("weight_bytes", "rest_bytes")):
-        return "This job held nothing on the device. See with nvidia-smi whether another process fills it."
     if is_host and "batch" not in report:
         return "Give the job more of the host's memory, or hold less of the data in it at once."
     if during == "setup":
         return "Put less on the device before training. Load checkpoints with map_location='cpu'."
+    if during == "between_steps":
+        return "No forward of this step had begun. Have that line put less on the device, or work on the host."
     if "batch" in report and report["batch"]["rows"] == 1:
         return "The batch is a single row. Use activation checkpointing on more layers, or make the row shorter."
     return _SMALLER_BATCH

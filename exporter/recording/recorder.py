@@ -405,6 +405,7 @@ class Recorder:
 
     def on_new_optimizer(self, optimizer: Any) -> None:
         with self._errors.guard("discovery"):
+            self.setup.optimizers[id(optimizer)] = optimizer
             if not self.boundary.steps_ended:
                 self.models.find_early(list(in_groups(optimizer)))
 

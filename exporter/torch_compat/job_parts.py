@@ -22,7 +22,7 @@ def loader_of(iterator: Any) -> tuple[LoaderSettings, list[int]] | None:
 
 def batches_of(iterator: Any) -> int:
     """In one epoch of a DataLoader's iterator. It is 0 for a sampler of the program's own, whose length may be work."""
-    batches = iterator._index_sampler
+    batches = getattr(iterator, "_index_sampler", ())
     samples = batches.sampler if type(batches) is BatchSampler else batches
     return len(batches) if type(samples) in (SequentialSampler, RandomSampler, DistributedSampler) else 0
 

@@ -53,12 +53,14 @@ class JobSetup:
         self.ddp: Callable[[], Any] = lambda: None
         self.uncompiled: tuple[CodeType, ...] = ()  # the functions that dynamo has given up on
         self.fetcher: Callable[[], Any] = lambda: None  # the iterator of the latest fetch that was timed
+        self.optimizers = weakref.WeakValueDictionary[int, Any]()  # that were made since the agent started
         self.compiles_update = False
         self._models = models
         self._errors = errors
         self._takes_locations = takes_locations
         self._read_at = -READ_SECONDS
         self._examined: Callable[[], Any] = lambda: self  # the optimizer, which may be None
+        self._counted: Callable[[], Any] = lambda: None  # the iterator that `epoch_batches` is of
         self._cpu_seconds = process_time(), thread_time()
 
     def after_step(self, lead: Any, now: float) -> None:
@@ -74,7 +76,9 @@ class JobSetup:
             fetcher = self.fetcher() if capabilities.has("settings") else None
             if fetcher is not None and (found := job_parts.loader_of(fetcher)) is not None:
                 settings["loader"], self.worker_pids = found
-                self.epoch_batches = job_parts.batches_of(fetcher)
+                if fetcher is not self._counted():
+                    self._counted = weakref.ref(fetcher)
+                    self.epoch_batches = job_parts.batches_of(fetcher)
             self.settings = settings
 
     def _threads(self) -> JobSettings:
