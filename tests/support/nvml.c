@@ -36,6 +36,15 @@ int nvmlInitWithFlags(unsigned flags) {
   while (state_is("stuck")) usleep(10000);
   return OK;
 }
+/* Torch's allocator needs these to say that it is out of memory. As in a container, it finds no process. */
+int nvmlInit_v2(void) { return OK; }
+int nvmlDeviceGetHandleByPciBusId_v2(const char *id, Device **device) { *device = devices + 2; return OK; }
+int nvmlDeviceGetComputeRunningProcesses(Device *device, unsigned *count, void *found) { *count = 0; return OK; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetGpuFabricInfoV(void) { return NOT_SUPPORTED; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 13000; return OK; }
+
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "580.00"); return OK; }

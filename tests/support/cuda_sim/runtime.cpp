@@ -40,8 +40,16 @@ static const Allocation *allocation_at(Call &call, const void *address) {
   return address < start + allocation.bytes ? &allocation : nullptr;
 }
 
+static size_t free_bytes(Call &call) {
+  size_t used = 0;
+  for (auto &[start, allocation] : call->memory)
+    if (allocation.type == cudaMemoryTypeDevice && allocation.gpu == current_gpu) used += allocation.bytes;
+  return GPU_BYTES - used;
+}
+
 static cudaError_t allocate(Call &call, void **address, size_t bytes, cudaMemoryType type) {
   bytes = std::max<size_t>(bytes, 1);
+  if (type == cudaMemoryTypeDevice && bytes > free_bytes(call)) return cudaErrorMemoryAllocation;
   *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (*address == MAP_FAILED) return cudaErrorMemoryAllocation;
   call->memory[(char *)*address] = {bytes, type, current_gpu};
@@ -125,7 +133,11 @@ cudaError_t cudaDeviceSynchronize() {
 
 // Memory. The device's is the host's own, so copies are real.
 
-cudaError_t cudaMemGetInfo(size_t *free, size_t *total) { return answer(free, *total = GPU_BYTES); }
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+  ENTER;
+  *total = GPU_BYTES;
+  return answer(free, free_bytes(call));
+}
 
 cudaError_t cudaMalloc(void **address, size_t bytes) {
   ENTER;
