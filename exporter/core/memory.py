@@ -33,7 +33,7 @@ class Batch(TypedDict):
     rows: int
     size: int
     unit: str  # "tokens" or "values"
-    largest_before: int  # of the earlier steps, or 0 in the first
+    largest_before: int  # of the earlier steps, or 0 if no batch of theirs was seen
 
 
 class OutOfMemory(TypedDict, total=False):

@@ -10,6 +10,7 @@ LEVELS, COARSENING, KEPT = 8, 4, 96  # with ten points a second, the coarsest le
 # The points of a window, the parts that it is cut into, and the share of the usual rate that each part must reach.
 SHORT_WINDOWS = ((5, 5, 0.9), (12, 6, 0.8))  # only of the finest level, since a coarse point is old
 WINDOWS = ((24, 8, 0.5), (48, 8, 0.5), (KEPT, 8, 0.5))
+LEVELLING = 0.7  # of its first rate, below which growth is coming to an end
 LEAST_BYTES = 32 * 2**20
 
 
@@ -46,6 +47,8 @@ def _rise_in(points: list[Point], parts: int, evenness: float) -> Rise | None:
     if all(before.batch_size < after.batch_size for before, after in pairwise(floors)):  # sorted by length
         return None
     rates = [(after.used_bytes - before.used_bytes) / (after.step - before.step) for before, after in pairwise(floors)]
+    if median(rates[-3:]) < LEVELLING * median(rates[:3]):
+        return None
     rise = Rise(median(rates), first.step, last.step - first.step, last.seconds - first.seconds)
     return rise if rise.grown_bytes >= LEAST_BYTES and min(rates) >= evenness * rise.bytes_per_step else None
 

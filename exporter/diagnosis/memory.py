@@ -6,18 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from time import perf_counter
 
-import torch
-
 from ..core.memory import HostMemory, MemoryGrowth, OutOfMemory
 from ..recording.recorder import Recorder
 from ..recording.steps.memory_trail import Look
 from ..runtime import memory
 from ..runtime.errors import ErrorReporter
 from ..runtime.identity import ranks_on_this_host
-from . import memory_contents
-from .failed_allocation import KILLED_WORKER, LIBRARY, NO_NVML, FailedAllocation, failed_allocation
 from .growth import Point, Rise, Series
-from .memory_words import growth_advice, growth_evidence, is_near_limit
+from .memory_report import report_of
+from .memory_words import growth_advice, growth_evidence
 
 SPARE_BYTES = 16 * 2**20  # of address space, which is never touched, and is given up for the report
 # Growth is reported once it has taken a share of the room that it had. The share falls as the growth goes on.
@@ -50,10 +47,6 @@ class _Workers:
         if not self._unread:
             self.held_bytes = self._sum
         return not self._unread
-
-
-def _rounded(value: float, digits: int) -> float:
-    return float(f"{value:.{digits}g}")
 
 
 class MemoryWatch:
@@ -109,8 +102,8 @@ class MemoryWatch:
 
     def _growths(self, host_free_bytes: int) -> Iterator[tuple[Rise, MemoryGrowth]]:
         def growth(kind: str, rise: Rise, room: int) -> tuple[Rise, MemoryGrowth]:
-            rate, steps_left = _rounded(rise.bytes_per_step, 3), _rounded(max(0, room) // rise.bytes_per_step, 2)
-            grown = int(_rounded(rise.grown_bytes, 3))
+            rate, grown = rise.bytes_per_step, int(rise.grown_bytes)
+            steps_left = float(f"{max(0, room) // rate:.2g}")
             return rise, MemoryGrowth(kind=kind, bytes_per_step=rate, steps_left=steps_left, grown_bytes=grown)
 
         if (look := self._latest) is None:
@@ -148,42 +141,13 @@ class MemoryWatch:
 
     def out_of_memory(self, error: BaseException) -> OutOfMemory | None:
         """None unless the error, or one in its chain, is a failed allocation. What cannot be found out is left out."""
-        report = OutOfMemory()
+        spare_bytes = 0 if self._spare is None else SPARE_BYTES
+        self._spare = None
+        report = report_of(error, self._errors, self._recorder, self.host, self._workers.held_bytes, spare_bytes)
         with self._errors.guard("diagnosis"), suppress(MemoryError):
-            spare_bytes = 0 if self._spare is None else SPARE_BYTES
-            self._spare = None
-            own = memory.footprint()
-            own = own._replace(address_bytes=own.address_bytes + spare_bytes)
-            failure = failed_allocation(error)
-            for facts in self._facts(failure, own, report) if failure else ():
-                report.update(facts)
-        return report or None
-
-    def _facts(self, failure: FailedAllocation, own: memory.Footprint, report: OutOfMemory) -> Iterator[OutOfMemory]:
-        """Those that take the least memory to find come first. `report` has all that came before."""
-        recorder = self._recorder
-        kind = {KILLED_WORKER: "host", LIBRARY: "device", NO_NVML: "device"}.get(failure.kind, failure.kind)
-        device = memory_contents.device_of(failure, recorder) if kind == "device" else torch.device("cpu")
-        if failure.kind == KILLED_WORKER and not (self.host and is_near_limit(self.host)):
-            return
-        if failure.kind == NO_NVML and not memory_contents.has_run_short(device, recorder):
-            return
-        yield OutOfMemory(kind=kind)
-        if "asked" in failure.figures:
-            yield OutOfMemory(asked_bytes=failure.figures["asked"])
-        if kind == "shared":
-            return
-        if kind == "device":
-            yield memory_contents.device_figures(failure, device, recorder)
-        else:
-            use = memory.tightest_use()
-            if failure.kind == KILLED_WORKER and self.host:  # whose memory is free by now
-                use = memory.Use(self.host["used_bytes"], self.host["limit_bytes"])
-            yield memory_contents.host_figures(own, self._workers.held_bytes, use)
-        yield memory_contents.activity(failure, device, recorder)
-        if (growth := self._growth_until_now(kind, report.get("free_bytes", 0))) is not None:
-            yield OutOfMemory(growth=growth)
-        yield memory_contents.with_models(report, device, recorder)
+            if report and (growth := self._growth_until_now(report["kind"], report.get("free_bytes", 0))):
+                report["growth"] = growth
+        return report
 
     def _growth_until_now(self, kind: str, free_bytes: int) -> MemoryGrowth | None:
         if not self._lock.acquire(timeout=LOCK_SECONDS):

@@ -88,7 +88,7 @@ def _history(report: OutOfMemory) -> str:
     if (batch := report.get("batch")) is not None:
         own, before = f"{batch['size']:,} {batch['unit']}", batch["largest_before"]
         if not before:
-            sentences.append(f"This was the first step, with a batch of {own}.")
+            sentences.append(f"This batch, of {own}, was the first to be seen.")
         elif batch["size"] > before:
             sentences.append(f"This batch was the largest so far: {own}, against {before:,}.")
         else:

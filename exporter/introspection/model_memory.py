@@ -21,7 +21,7 @@ class ModelMemory(NamedTuple):
     needed_bytes: int  # by all three, once every gradient and all of Adam's state exist
 
 
-def _plain_tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
+def _plain_tensors(value: Any, depth: int = 6) -> Iterator[Tensor]:
     """Those in a container, or in a subclass that wraps some, as a sharded or quantised tensor does."""
     if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
         value = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
@@ -64,8 +64,8 @@ class _Counter:
 @private_api.unobserved
 def model_memory(roots: Sequence[nn.Module], optimizers: Sequence[Optimizer], device: torch.device) -> ModelMemory:
     counter = _Counter(device)
-    groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
-    updated = {id(each): each for _, group in groups for each in group["params"]}.values()
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    updated = {id(each): each for group in groups for each in group["params"]}.values()
     # While FSDP has gathered a module's weights, only the optimizer has their shards.
     weights = [each for root in roots for each in parameters_of(root)]
     weights += [each for each in updated if isinstance(each, nn.Parameter)]
@@ -77,17 +77,10 @@ def model_memory(roots: Sequence[nn.Module], optimizers: Sequence[Optimizer], de
     optimizer_bytes = counter.new_bytes([*updated, *states])
 
     all_gradients = counter.value_bytes(each for each in updated if each.requires_grad)
-    stateless = {
-        id(each): each
-        for optimizer, group in groups
-        if isinstance(optimizer, Adam)
-        for each in group["params"]
-        if each.requires_grad
-    }
-    for optimizer in optimizers:  # one that wraps another has the same weights
-        for each, state in list(getattr(optimizer, "state", {}).items()):
-            if state:
-                stateless.pop(id(each), None)
-    state_to_come = 2 * counter.value_bytes(stateless.values())
+    # An update that fails may have made only some of the state.
+    adams = [optimizer for optimizer in optimizers if isinstance(optimizer, Adam)]
+    of_adams = {id(each): each for adam in adams for group in adam.param_groups for each in group["params"]}
+    moments = 2 * counter.value_bytes(each for each in of_adams.values() if each.requires_grad)
+    state_to_come = max(0, moments - counter.value_bytes(list(adam.state.values()) for adam in adams))
     needed_bytes = weight_bytes + max(gradient_bytes, all_gradients) + optimizer_bytes + state_to_come
     return ModelMemory(weight_bytes, gradient_bytes, optimizer_bytes, needed_bytes)

@@ -53,7 +53,7 @@ class JobSetup:
         self.ddp: Callable[[], Any] = lambda: None
         self.uncompiled: tuple[CodeType, ...] = ()  # the functions that dynamo has given up on
         self.fetcher: Callable[[], Any] = lambda: None  # the iterator of the latest fetch that was timed
-        self.optimizers = weakref.WeakValueDictionary[int, Any]()  # that were made since the agent started
+        self.optimizers = weakref.WeakValueDictionary[int, Any]()  # that were seen being made, as under `run`
         self.compiles_update = False
         self._models = models
         self._errors = errors

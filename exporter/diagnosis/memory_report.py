@@ -2,6 +2,7 @@
 
 import os
 import traceback
+from collections.abc import Iterator
 from contextlib import suppress
 from threading import get_ident
 
@@ -9,9 +10,9 @@ import torch
 from torch import distributed, nn
 from torch.optim import Optimizer
 
-from ..core.memory import Batch, OutOfMemory
+from ..core.memory import Batch, HostMemory, OutOfMemory
 from ..core.phases import INFERENCE_PHASES
-from ..devices.allocator import capacity_of, holdings_of
+from ..devices.allocator import Holdings, capacity_of, holdings_of
 from ..devices.hardware import default_device
 from ..flops.cost import MEDIA
 from ..introspection import heap, module_info
@@ -21,37 +22,36 @@ from ..recording.models.job_setup import can_be_fused
 from ..recording.recorder import Recorder
 from ..recording.steps.memory_trail import size_of
 from ..runtime import memory
-from .failed_allocation import LIBRARY, FailedAllocation
+from ..runtime.errors import ErrorReporter
+from .failed_allocation import KILLED_WORKER, LIBRARY, NO_NVML, FailedAllocation, failed_allocation
+from .memory_words import is_near_limit
 
 LEAST_STATE_BYTES = 2**20  # Adam keeps its counts of steps on the host, wherever the weights are
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
-def device_of(failure: FailedAllocation, recorder: Recorder) -> torch.device:
-    device = next((each for each in recorder.models.run.devices if each.type != "cpu"), None) or default_device()
+def _device_of(failure: FailedAllocation, recorder: Recorder | None) -> torch.device:
+    devices = recorder.models.run.devices if recorder else []
+    device: torch.device = next((each for each in devices if each.type != "cpu"), None) or default_device()
     if device.type == "cpu":
         device = torch.device("mps" if "outside" in failure.figures else "cuda")
     return device if failure.device is None else torch.device(device.type, failure.device)
 
 
-def has_run_short(device: torch.device, recorder: Recorder) -> bool:
-    """Whether the driver has ever refused the allocator."""
-    holdings = holdings_of(device) if get_ident() == recorder.phases.thread else None
-    return bool(holdings and holdings.retries)
+def _holdings(device: torch.device, recorder: Recorder | None) -> Holdings | None:
+    return holdings_of(device) if recorder is None or get_ident() == recorder.phases.thread else None
 
 
-def _present_figures(device: torch.device) -> dict[str, int]:
+def _present_figures(holdings: Holdings) -> dict[str, int]:
     """In place of those that a library's message lacks."""
-    if (holdings := holdings_of(device)) is None:
-        return {}
     figures = {"tensors": holdings.tensor_bytes, "reserve": holdings.reserved_bytes - holdings.tensor_bytes}
     if (capacity := capacity_of(holdings)) is not None:
         figures |= {"free": capacity.free_bytes, "total": capacity.total_bytes, "allowed": capacity.allowed_bytes}
     return figures
 
 
-def device_figures(failure: FailedAllocation, device: torch.device, recorder: Recorder) -> OutOfMemory:
-    """All that the tensors take is `rest_bytes`, until `with_models` splits it."""
+def _device_figures(failure: FailedAllocation, device: torch.device, recorder: Recorder | None) -> OutOfMemory:
+    """All that the tensors take is `rest_bytes`, until `_with_models` splits it."""
     figures = failure.figures
     settings = "".join(os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS).replace(" ", "")
     report = OutOfMemory(expands_segments="expandable_segments:True" in settings)
@@ -59,8 +59,8 @@ def device_figures(failure: FailedAllocation, device: torch.device, recorder: Re
         report["device"] = failure.device
     if failure.kind == LIBRARY:
         report["by_library"] = True
-    if "tensors" not in figures and get_ident() == recorder.phases.thread:
-        figures = _present_figures(device) | figures
+    if "tensors" not in figures and (holdings := _holdings(device, recorder)) is not None:
+        figures = _present_figures(holdings) | figures
     if "tensors" not in figures:
         return report
     report["rest_bytes"] = figures["tensors"]
@@ -82,7 +82,7 @@ def device_figures(failure: FailedAllocation, device: torch.device, recorder: Re
     return report
 
 
-def host_figures(own: memory.Footprint, worker_bytes: int, use: memory.Use) -> OutOfMemory:
+def _host_figures(own: memory.Footprint, worker_bytes: int, use: memory.Use) -> OutOfMemory:
     address_limit = memory.address_limit()
     report = OutOfMemory(rest_bytes=own.held_bytes)
     if address_limit is not None and address_limit - own.address_bytes < use.free_bytes:
@@ -95,22 +95,24 @@ def host_figures(own: memory.Footprint, worker_bytes: int, use: memory.Use) -> O
     return report | OutOfMemory(free_bytes=use.free_bytes, limit_bytes=use.limit_bytes)
 
 
-def _models(recorder: Recorder) -> tuple[list[nn.Module], list[Optimizer]]:
+def _models(recorder: Recorder | None) -> tuple[list[nn.Module], list[Optimizer]]:
     """The heap also has the models that are not trained, or not yet. It lacks what gc.freeze() has put aside."""
     seen = heap.HeapScan()
     with suppress(MemoryError):
         seen = heap.scan()
+    if recorder is None:
+        return seen.roots, seen.optimizers
     known = [recorder.boundary.lead, *recorder.setup.optimizers.values()]
     optimizers = {id(each): each for each in (*seen.optimizers, *known) if isinstance(each, Optimizer)}
     return [*seen.roots, *recorder.models.roots()], list(optimizers.values())
 
 
 @cached_inspection()
-def with_models(report: OutOfMemory, device: torch.device, recorder: Recorder) -> OutOfMemory:
+def _with_models(report: OutOfMemory, device: torch.device, recorder: Recorder | None) -> OutOfMemory:
     roots, optimizers = _models(recorder)
     report = report.copy()
-    if report.get("during") == "setup" and optimizers and not recorder.models.roots():
-        report["during"] = "training"  # the agent came after the optimizer, so it sees no forward of the first step
+    if report.get("during") == "setup" and optimizers and not (recorder and recorder.models.roots()):
+        report["during"] = "training"  # whose first forward is not seen if only the first update finds the model
     sizes = model_memory(roots, optimizers, device)
     if not sizes.weight_bytes and sizes.optimizer_bytes < LEAST_STATE_BYTES:  # they are elsewhere, or were not found
         return report
@@ -134,11 +136,13 @@ def _was_in_model(error: BaseException) -> bool:
     return any(name in ("forward", "backward") or "closure" in name for name in names)
 
 
-def activity(failure: FailedAllocation, device: torch.device, recorder: Recorder) -> OutOfMemory:
+def _activity(failure: FailedAllocation, device: torch.device, recorder: Recorder | None) -> OutOfMemory:
+    in_model = _was_in_model(failure.error)
+    if recorder is None:
+        return {} if in_model else OutOfMemory(during="setup")
     trail, phases, step = recorder.memory, recorder.phases, recorder.boundary.steps_ended
     if device.type == "cpu" and recorder.profiler.device.type != "cpu":  # the steps take another memory
         return {}
-    in_model = _was_in_model(failure.error)
     if phases.current == "optimizer" and not in_model:  # only an update that returns leaves that phase
         return OutOfMemory(during="update")
     if trail.in_eval_mode and trail.latest_step == step:
@@ -153,3 +157,52 @@ def activity(failure: FailedAllocation, device: torch.device, recorder: Recorder
     if in_model or trail.latest_step != step - 1:  # its forwards are not seen
         return OutOfMemory(during="training")
     return OutOfMemory(during="between_steps" if step else "setup")
+
+
+def _facts(
+    failure: FailedAllocation,
+    recorder: Recorder | None,
+    host: HostMemory | None,
+    worker_bytes: int,
+    own: memory.Footprint,
+) -> Iterator[OutOfMemory]:
+    """Those that take the least memory to find come first."""
+    kind = {KILLED_WORKER: "host", LIBRARY: "device", NO_NVML: "device"}.get(failure.kind, failure.kind)
+    device = _device_of(failure, recorder) if kind == "device" else torch.device("cpu")
+    if failure.kind == KILLED_WORKER and not (host and is_near_limit(host)):
+        return
+    if failure.kind == NO_NVML and not ((holdings := _holdings(device, recorder)) and holdings.retries):
+        return
+    yield OutOfMemory(kind=kind)
+    if "asked" in failure.figures:
+        yield OutOfMemory(asked_bytes=failure.figures["asked"])
+    if kind == "shared":
+        return
+    if kind == "device":
+        figures = _device_figures(failure, device, recorder)
+    elif failure.kind == KILLED_WORKER and host:  # whose memory is free by now
+        figures = _host_figures(own, worker_bytes, memory.Use(host["used_bytes"], host["limit_bytes"]))
+    else:
+        figures = _host_figures(own, worker_bytes, memory.tightest_use())
+    figures |= _activity(failure, device, recorder)
+    yield figures
+    yield _with_models(figures, device, recorder)
+
+
+def report_of(
+    error: BaseException,
+    errors: ErrorReporter,
+    recorder: Recorder | None = None,
+    host: HostMemory | None = None,
+    worker_bytes: int = 0,
+    spare_bytes: int = 0,
+) -> OutOfMemory | None:
+    """It needs no running agent. `spare_bytes` is the address space that has been given up since the failure."""
+    report = OutOfMemory()
+    with errors.guard("diagnosis"), suppress(MemoryError):
+        own = memory.footprint()
+        own = own._replace(address_bytes=own.address_bytes + spare_bytes)
+        if (failure := failed_allocation(error)) is not None:
+            for facts in _facts(failure, recorder, host, worker_bytes, own):
+                report.update(facts)
+    return report or None
