@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
+from ..core.divergence import Divergence
 from ..core.evidence import ComparedStep, is_compared
 from ..core.phases import PHASES
 from ..core.records import ForwardCall, IntervalRecord, Mark, ParallelLayout, RunInfo, StepKind, StepRecord, Waits
@@ -48,6 +49,7 @@ class RunTotals:
         self._warm_up: dict[str, float] | None = None  # the tally before the first steady step
         self._waits = Waits()  # since then
         self.steps_taken = 0  # incomplete ones too
+        self.divergence: Divergence | None = None  # a LossJudge replaces it, on the training thread
 
     def pause(self) -> None:
         self._splitter.pause()
@@ -199,10 +201,7 @@ class RunTotals:
         info = self._info or RunInfo()
         hardware = info.hardware()
         peak = hardware.peak
-        if (loss := self._loss) is not None:
-            numbers["loss"] = loss
-        if info.language_model and self._cross_entropy is not None and self._cross_entropy < _MAX_EXPONENT:
-            numbers["perplexity"] = math.exp(self._cross_entropy)
+        numbers |= self._losses(info)
         numbers["devices"] = len(hardware.cards) or None
         numbers["peak_flops_per_second"] = peak.flops_per_second if peak else None
         numbers["info"] = {
@@ -215,6 +214,16 @@ class RunTotals:
             "device": hardware.name,
             "version": __version__,
         }
+        return numbers
+
+    def _losses(self, info: RunInfo) -> dict[str, Any]:
+        if (divergence := self.divergence) is not None:  # if its updates are skipped, the last step's loss is old
+            return {"divergence": divergence, "loss": float(divergence["latest_value"]), "perplexity": None}
+        numbers: dict[str, Any] = {"divergence": None}
+        if self._loss is not None:
+            numbers["loss"] = self._loss
+        if info.language_model and self._cross_entropy is not None and self._cross_entropy < _MAX_EXPONENT:
+            numbers["perplexity"] = math.exp(self._cross_entropy)
         return numbers
 
     def _rates(self, idle_seconds: float, steps_in_flight: int) -> dict[str, Any]:
