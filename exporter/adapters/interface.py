@@ -75,6 +75,7 @@ class GivesStep:
     find: Callable[[Args, Kwargs], Any]
     attribute: str
     planned: Callable[[Any], int | None] = lambda _: None
+    counts_open_step: bool = False  # the number goes up as a step begins, and not after its update
 
 
 class FoundLoss(NamedTuple):

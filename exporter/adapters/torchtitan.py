@@ -5,7 +5,7 @@ from typing import Any
 from .interface import Adapter, Args, FoundLoss, GivesModels, GivesStep, InPhase, Kwargs, Patch, ReturnsLoss
 
 _TRAINER = "torchtitan.trainer"
-_STEP = GivesStep(lambda args, _: args[0], "step", lambda trainer: trainer.config.training.steps)
+_STEP = GivesStep(lambda args, _: args[0], "step", lambda trainer: trainer.config.training.steps, counts_open_step=True)
 
 
 def _loss(args: Args, kwargs: Kwargs, loss: Any) -> FoundLoss | None:

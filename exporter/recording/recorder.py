@@ -31,6 +31,7 @@ from .events import compiled_update
 from .events.compiled_function import CompiledFunctionWatcher
 from .events.forward import ForwardRecorder, ForwardToken
 from .events.graph_replays import GraphRecorder
+from .events.loss_checks import LossChecker
 from .events.losses import LossRecorder
 from .events.marked_steps import MarkedStepRecorder
 from .events.trainings import TrainingRecorder
@@ -83,11 +84,14 @@ class Recorder:
         self.setup = JobSetup(self.models, errors, settings.locations)
         self.captured = graphs = CapturedGraphs()
         self.losses = losses = LossRecorder(self._step, self.phases, graphs, self._run, self._sampler.loss, errors)
-        self.forward = ForwardRecorder(self.models, self.phases, self._step, losses, graphs, self.auditor, errors)
-        self.functions = CompiledFunctionWatcher(self.forward, self.models, self.phases, errors)
         self.boundary = StepBoundary(self._step, self.models, errors, self._on_step_end, self._on_new_model)
         self.trainings = TrainingRecorder(accountant, self._step, self.phases, self.boundary, errors)
-        self.updates = UpdateRecorder(self._step, self.phases, self.forward, self.boundary, graphs, errors)
+        self.checks = checks = LossChecker(self._step, self.phases, losses, self.trainings, self._run, graphs, errors)
+        self.forward = ForwardRecorder(
+            self.models, self.phases, self._step, losses, checks, graphs, self.auditor, errors
+        )
+        self.functions = CompiledFunctionWatcher(self.forward, self.models, self.phases, errors)
+        self.updates = UpdateRecorder(self._step, self.phases, self.forward, self.boundary, checks, graphs, errors)
         self.profiler = StepProfiler(self._step, self.phases, self._run, graphs, errors)
         self.graphs = GraphRecorder(
             graphs,
@@ -122,12 +126,14 @@ class Recorder:
     def close(self) -> None:
         try:
             self.profiler.close()
-            self.boundary.warn_if_no_step_was_seen()
             if get_ident() not in self.forward.threads:
                 self.auditor.stop_stray_log()
             if all(thread.ident != self.phases.thread for thread in threading.enumerate()):
                 self.phases.claim_thread()  # so that the steps which that thread left on the device are not lost
             self.flush()
+            self.checks.close()
+            if not self.checks.explains_missing_updates():
+                self.boundary.warn_if_no_step_was_seen()
         finally:
             self.captured.clear()
             self.phases.timeline.close()
@@ -136,9 +142,12 @@ class Recorder:
     def _on_step_end(self, step: StepRecord) -> None:
         step.waits_timed = self.waits.end_step() and not step.run_info.hides_waits
         began = self.last_step_ended_at
+        self.checks.end_step(step.losses)
         now = self.phases.end_step(step)
         self.last_step_ended_at = now
         self._sampler.plan(self.boundary.steps_ended, 0.0 if began is None else now - began)
+        if self.trainings.judge.streak is not None:
+            self._sampler.loss.on = True
         self.waits.begin_step()
         self._seeks_forward = not self._step.saw_model_call or self.functions.running is not None
         if self._seeks_forward or self.updates.compiled.is_wanted:

@@ -29,6 +29,7 @@ from ..models.tracked_module import TrackedModule
 from ..steps.captured_graphs import CapturedGraphs
 from ..steps.open_step import OpenStep
 from ..timing.phase_tracker import PhaseTracker
+from .loss_checks import LossChecker
 from .losses import LossRecorder, ReturnedLoss
 
 _UNKNOWN = CallCost(None)
@@ -80,6 +81,7 @@ class ForwardRecorder:
         phases: PhaseTracker,
         step: OpenStep,
         losses: LossRecorder,
+        checks: LossChecker,
         graphs: CapturedGraphs,
         auditor: Auditor,
         errors: ErrorReporter,
@@ -90,6 +92,7 @@ class ForwardRecorder:
         self._phases = phases
         self._step = step
         self._losses = losses
+        self._checks = checks
         self._graphs = graphs
         self._auditor = auditor
         self._errors = errors
@@ -246,6 +249,8 @@ class ForwardRecorder:
         if not returned or resolver is None:
             return
         loss = None
+        if step.forwards >= self._checks.overdue_after and not token.in_eval_mode:
+            self._checks.on_overdue()
         if self._losses.detail.on or token.replayed is not None:
             is_divided = "num_items_in_batch" in token.kwargs
             has_targets = call.call_cost.has_targets
@@ -259,7 +264,10 @@ class ForwardRecorder:
             self._graphs.defer(add, "eval" if token.in_eval_mode else "forward")
             return
         if loss is not None:
+            latest = step.losses.latest
             call.loss = self._losses.read_returned(loss)
+            if token.in_eval_mode:
+                step.losses.latest = latest
         if step.waiting.by_thread:
             call.takes_gradients = any(each.requires_grad for each in tensors_in(_values(token)))
         step.add_forward(call, self._phases.timeline.bytes_read, trained_itself)
@@ -273,6 +281,8 @@ class ForwardRecorder:
             return
         timeline = self._phases.timeline
         spec.block_mask = None
+        if self._step.forwards >= self._checks.overdue_after:
+            self._checks.on_overdue()
         inputs, _ = batch_inputs.read_batch(spec, arguments, timeline.read)
         call = ForwardCall(captured.call_cost, inputs, loss=self._losses.read_returned(loss))
         self._step.add_forward(call, timeline.bytes_read, is_reached=True)

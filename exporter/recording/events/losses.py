@@ -1,5 +1,6 @@
 """Reading the losses of a step."""
 
+import math
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -34,7 +35,10 @@ def _per_token(loss: Any, tokens: Any) -> float:
 def _descended(root: Any, gradient: Any, scale: Any) -> float | None:
     divisor = 1.0 if scale is None else _mean(scale)
     weight = 1.0 if gradient is None else _mean(gradient)
-    return _mean(root) * weight / divisor if divisor else None
+    scaled = _mean(root) * weight
+    if divisor:
+        return scaled / divisor
+    return None if math.isfinite(scaled) else scaled  # a scaler that skips for long enough halves its scale to 0
 
 
 class ReturnedLoss(NamedTuple):
@@ -98,6 +102,7 @@ class LossRecorder:
         if not self._step.losses.trainer_spoke:
             loss.whole = Loss(self._read(_mean, returned.loss), returned.weight)
             loss.node = self._node_of(returned.loss)
+            self._step.losses.latest = loss.whole.reading
         if returned.balance is not None:
             factor = returned.balance_factor
             reading = Reading() if factor is None else self._read(lambda each: factor * _mean(each), returned.balance)
@@ -125,6 +130,8 @@ class LossRecorder:
             return
         self._step.losses.trainer_speaks = True
         if self._graphs.capture is None:
+            if loss is not None:
+                self._phases.read_from(loss)
             self._add_of_trainer(found._replace(loss=loss))
         else:
             self._graphs.defer(
@@ -156,6 +163,12 @@ class LossRecorder:
         self._scaler = (lambda: None) if self._saw_scaling else weakref.ref(scaler)
         self._saw_scaling = False
 
+    def scale(self) -> Tensor | None:
+        """By which a gradient scaler has multiplied what backward is given, if that is known."""
+        scaler = self._scaler()
+        is_known = scaler is not None and scaler.is_enabled() and capabilities.has("scaler")
+        return private_api.loss_scale(scaler) if is_known else None
+
     @dynamo_skip_recursive
     def on_factor(self, role: GivesLossFactor, args: Args, kwargs: Kwargs) -> None:
         with self._errors.guard("capture"):
@@ -176,15 +189,15 @@ class LossRecorder:
     def _take_of_backward(self, roots: tuple[Any, ...], gradients: tuple[Any, ...] | None) -> None:
         """A root of more than one number is no loss."""
         scaler = self._scaler()
-        is_scaled = scaler is not None and scaler.is_enabled()
-        if is_scaled and not capabilities.has("scaler"):
+        if scaler is not None and scaler.is_enabled() and not capabilities.has("scaler"):
             return
-        scale = private_api.loss_scale(scaler) if is_scaled else None
+        scale = self.scale()
         for index, root in enumerate(map(private_api.plain_scalar, roots)):
             if root is None:
                 continue
             gradient = None if gradients is None else private_api.plain_scalar(gradients[index])
             if self._graphs.capture is None:
+                self._phases.read_from(root)
                 self._add_of_backward(root, gradient, scale)
             else:
                 self._graphs.defer(partial(self._add_of_backward, root.detach(), gradient, scale))

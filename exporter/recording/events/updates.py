@@ -18,6 +18,9 @@ from ..steps.step_boundary import Mode, StepBoundary
 from ..timing.phase_tracker import PhaseTracker
 from . import compiled_update
 from .forward import ForwardRecorder
+from .loss_checks import LossChecker
+
+_BY_USER = (Mode.BY_USER_BLOCK, Mode.BY_USER_MARK)
 
 
 class UpdateRecorder:
@@ -29,6 +32,7 @@ class UpdateRecorder:
         phases: PhaseTracker,
         forward: ForwardRecorder,
         boundary: StepBoundary,
+        checks: LossChecker,
         graphs: CapturedGraphs,
         errors: ErrorReporter,
     ) -> None:
@@ -36,9 +40,11 @@ class UpdateRecorder:
         self._phases = phases
         self._forward = forward
         self._boundary = boundary
+        self._checks = checks
         self._graphs = graphs
         self._errors = errors
         self.in_whole = False  # a library's own update is running, so the optimizers that it steps end nothing
+        self._marked_update = False  # one since a scaler's last update, whose step is ended by the user's mark
         self.compiled = compiled_update.CompiledUpdateTimer(step, phases, self.see_compiled)
 
     @dynamo_skip_recursive
@@ -67,7 +73,11 @@ class UpdateRecorder:
                     phases.switch("other")  # before any search for its models
                 if "found_inf" in optimizer.__dict__:
                     self._note_overflow(optimizer)
+                losses, steps_ended, mode = self._step.losses.gathered, boundary.steps_ended, boundary.mode
                 boundary.on_update(optimizer, parameters)
+                if boundary.steps_ended == steps_ended:
+                    self._marked_update = mode is Mode.BY_USER_MARK or self._marked_update
+                    self._checks.on_update_within_step(losses, boundary.is_lead(optimizer), mode is Mode.BY_USER_BLOCK)
             if phases.current == "optimizer":
                 phases.switch("other")
         except Exception as error:
@@ -85,7 +95,7 @@ class UpdateRecorder:
             if returned and not role.was_skipped(updater, result):
                 self.leave(updater, role.parameters)
             elif self._phases.current == "optimizer":
-                self.discard_losses()
+                self._discard_losses(was_skipped=returned)
                 self._phases.switch("other")
 
     def _note_overflow(self, optimizer: Any) -> None:
@@ -108,7 +118,20 @@ class UpdateRecorder:
             self.leave(living, parameters)
 
     @dynamo_skip_recursive
-    def discard_losses(self) -> None:
-        """Those of an update that the gradient scaler skipped must not be added to the next one's."""
-        if self._boundary.mode is not Mode.BY_USER_BLOCK and not self.in_whole:
+    def on_scaler_update(self, scaler: Any) -> None:
+        try:
+            is_enabled = scaler.is_enabled()
+            if is_enabled:
+                self._checks.note_scaler()
+            was_marked, self._marked_update = self._marked_update, False
+            if not (self.in_whole or was_marked):
+                self._discard_losses(is_enabled and compiled_update.optimizer is None and self._graphs.capture is None)
+        except Exception as error:
+            self._errors.report("capture", error)
+
+    def _discard_losses(self, was_skipped: bool) -> None:
+        """Those of an update that was skipped must not be added to the next one's, unless the user ends the steps."""
+        if self._boundary.mode not in _BY_USER:
+            if was_skipped:
+                self._checks.on_possible_skip()
             self._step.losses.discard()

@@ -41,9 +41,10 @@ def _backward(original: Function) -> Function:
         previous = recorder.enter_backward(roots, makes_graph)
         is_audited = False
         try:
-            is_wanted = recorder.losses.detail.on or recorder.captured.capture is not None
-            if is_wanted and previous is not None and kwargs.get("accumulate_grad"):
-                recorder.losses.on_backward(roots, gradients, sys._getframe(1))
+            if previous is not None and kwargs.get("accumulate_grad"):
+                recorder.checks.on_backward(roots)
+                if recorder.losses.detail.on or recorder.captured.capture is not None:
+                    recorder.losses.on_backward(roots, gradients, sys._getframe(1))
             if recorder.auditor.thread.awaiting:
                 is_audited = recorder.wants_audited_backward()
             if is_audited:
@@ -262,7 +263,7 @@ def _limits_recompiles(original: Function) -> Function:
 
 def _on_scaler_update(recorder: Recorder, scaler: Any) -> None:
     recorder.losses.on_scaler_update(scaler)
-    recorder.updates.discard_losses()
+    recorder.updates.on_scaler_update(scaler)
 
 
 _BY_ROLE: dict[Role, Wrap] = {

@@ -26,6 +26,7 @@ class OpenStep:
         self.losses = OpenLosses()
         self.forwards = 0  # with gradients, whether or not they have been reached
         self.backwards = 0
+        self.passes_before = 0  # of the step before: its forwards or its backwards, whichever were more
         self.has_plain_forward = False  # one that did not run inside backward
         self.sees_model_call = False  # and not only that of a compiled function around it
         self.saw_model_call = False  # in the step before
@@ -109,6 +110,7 @@ class OpenStep:
         record.skipped = self.skipped
         self.calls = []
         self.number += 1
+        self.passes_before = self.forwards if self.forwards > self.backwards else self.backwards
         self.forwards = self.backwards = 0
         self.skipped = None
         self.saw_model_call = self.sees_model_call

@@ -60,6 +60,17 @@ class PhaseTracker:
             else:
                 self.timeline = HostTimeline(self._marks, earlier.bytes_read)
 
+    def read_from(self, tensor: torch.Tensor) -> None:
+        """Until a model is found, the device of a loss is taken for the step's, so that the loss can be read."""
+        if self._device is None and not (tensor.is_cpu or tensor.is_meta):
+            self.time_with(tensor.device)
+
+    def collect_readings(self) -> None:
+        """Where no step ends. A reading is collected once the device has passed a mark that follows it."""
+        if get_ident() == self.thread:
+            self._mark(self._marked)
+            self.timeline.poll()
+
     def mark_change(self, change: Change) -> None:
         """Only the training thread may give the device an event."""
         put = self.timeline.put if get_ident() == self.thread else self.timeline.put_late
