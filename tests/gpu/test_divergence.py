@@ -1,4 +1,7 @@
-"""A loss that is not finite is found on a device, without waiting for it."""
+"""A loss that is not finite is found on a device, without waiting for it.
+
+The simulator computes no values, so there these show only that the agent neither waits nor fails.
+"""
 
 import contextlib
 import math
@@ -8,7 +11,7 @@ import torch
 
 import exporter
 from exporter.recording.timing import sampling
-from tests.support.gpu import Timed, needs_cuda, needs_real_gpu, settled
+from tests.support.gpu import SIMULATED, Timed, needs_cuda, settled
 
 pytestmark = needs_cuda
 
@@ -48,31 +51,23 @@ LOOPS = [(torch.bfloat16, False), (torch.float16, False), (torch.float16, True)]
 
 
 @pytest.mark.parametrize(("dtype", "fused"), LOOPS)
-def test_the_checks_never_wait_for_the_device(dtype, fused):
-    last, _ = train(dtype, 3, 10, fused, named=False)
-    assert last.step_number >= 2
-
-
-@needs_real_gpu
-@pytest.mark.parametrize(("dtype", "fused"), LOOPS)
 def test_the_step_and_the_last_good_value(dtype, fused, said):
     last, losses = train(dtype, 8, 15, fused)
-    assert (last.divergence["earliest_step"], last.divergence["step"]) == (8, 8)
-    assert last.divergence["last_good_loss"] == pytest.approx(losses[6], rel=1e-3)
-    assert math.isnan(last.loss)
-    assert sum("the loss is NaN since step 8" in line for line in said()) == 1
+    if not SIMULATED:
+        assert (last.divergence["earliest_step"], last.divergence["step"]) == (8, 8)
+        assert last.divergence["last_good_loss"] == pytest.approx(losses[6], rel=1e-3)
+        assert math.isnan(last.loss)
+        assert sum("the loss is NaN since step 8" in line for line in said()) == 1
 
 
-@needs_real_gpu
 @pytest.mark.parametrize(("dtype", "fused"), LOOPS)
 def test_from_the_first_step_before_the_model_is_found(dtype, fused):
     last, _ = train(dtype, 1, 10, fused, named=False)
-    assert last.divergence["step"] == 1
+    assert SIMULATED or last.divergence["step"] == 1
 
 
-@needs_real_gpu
 @pytest.mark.parametrize(("dtype", "fused"), LOOPS)
 def test_where_losses_are_sampled_the_range_holds_the_step(dtype, fused, monkeypatch):
     monkeypatch.setattr(sampling, "BUDGET_SHARE", 0.002)
-    last, _ = train(dtype, 100, 800, fused)
-    assert last.divergence["earliest_step"] <= 100 <= last.divergence["step"]
+    last, _ = train(dtype, 100, 30 if SIMULATED else 1500, fused)
+    assert SIMULATED or last.divergence["earliest_step"] <= 100 <= last.divergence["step"]
