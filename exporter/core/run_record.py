@@ -3,7 +3,7 @@
 Users keep these files, so a field is never renamed or given another meaning. docs/record.md describes each.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -31,7 +31,7 @@ class Row(Struct, tag_field="kind", omit_defaults=True, kw_only=True):
 
 
 class Setup(Row, tag="setup", kw_only=True):
-    """The first line, dated when the first counted step began. It comes again when any of it changes."""
+    """The first line, dated when the first counted step began, or else at the failure. It comes again if it changes."""
 
     version: int
     run: str
@@ -85,13 +85,15 @@ TIME_PARTS = COUNTERS[COUNTERS.index("compute") : COUNTERS.index("waited")]
 class Interval(Totals, tag="interval", kw_only=True):
     """The totals after some more steps."""
 
+    loss: float | Literal["nan", "inf", "-inf"] | None = None  # the latest. JSON has no number for those three
+
 
 class WarmUp(Totals, tag="warm_up", kw_only=True):
     """The totals just before the first steady step."""
 
 
 class Findings(Row, tag="findings", kw_only=True):
-    """What the rank knew of why it was slow."""
+    """What the rank knew of why it was slow, and of what may end it."""
 
     shares: dict[str, Annotated[float, Meta(ge=0, le=1)]] = {}
     slowdown: Slowdown | None = None

@@ -1,5 +1,6 @@
 """The rows of a record that a snapshot stands for."""
 
+import math
 import os
 import socket
 import time
@@ -25,8 +26,14 @@ def _shortened(tally: Mapping[str, float]) -> dict[str, Any]:
     return {name: int(amount) if amount < 1e15 and amount % 1 == 0 else amount for name, amount in short.items()}
 
 
+def _stored_loss(loss: float | None) -> Any:
+    if loss is None:
+        return None
+    return float(f"{loss:.6g}") if math.isfinite(loss) else str(float(loss))
+
+
 def began_at(snapshot: Snapshot) -> float:
-    """When its first counted step began, if there has been no pause since."""
+    """When its first counted step began, if there has been no pause since. With no step, it is when it failed."""
     return round(interval_of(snapshot).timestamp - snapshot.wall_seconds, 3)
 
 
@@ -47,9 +54,10 @@ def setup_of(snapshot: Snapshot, timestamp: float) -> Setup:
 
 
 def interval_of(snapshot: Snapshot) -> Interval:
-    return Interval(
-        timestamp=round(snapshot.last_step_timestamp or time.time(), 3), **_shortened(snapshot.tallies["all"])
-    )
+    if not snapshot.steps or "all" not in snapshot.tallies:
+        return Interval(timestamp=round(snapshot.failure_timestamp or time.time(), 3))
+    timestamp = round(snapshot.last_step_timestamp or time.time(), 3)
+    return Interval(timestamp=timestamp, loss=_stored_loss(snapshot.loss), **_shortened(snapshot.tallies["all"]))
 
 
 def warm_up_of(snapshot: Snapshot, began: float) -> WarmUp | None:

@@ -1,6 +1,8 @@
 """Writing a run's record."""
 
 import errno
+import json
+import math
 import os
 import resource
 import shutil
@@ -20,11 +22,14 @@ from exporter.cli.summary import read, summary_of
 from exporter.core.phases import LOSS_OF_PEAK_PHASES
 from exporter.core.run_record import COUNTERS, TIME_PARTS
 from exporter.diagnosis.run_samples import MAX_COMPARED_STEPS, STORED_SIGHTINGS
+from exporter.runtime.errors import ErrorReporter
+from exporter.runtime.identity import identify
 from exporter.settings import Settings
+from exporter.sinks.interface import Source
 from exporter.sinks.record import rank_file, sink
 from tests.support.models import MLP_SAMPLE, Loop, mlp
 from tests.support.processes import eventually
-from tests.support.records import BEGAN, INFO, slowdown
+from tests.support.records import BEGAN, DIVERGENCE, INFO, slowdown
 
 BATCH = torch.ones(2, 16)
 
@@ -157,6 +162,8 @@ def test_the_worst_day_has_a_row_every_ten_seconds_and_is_under_8_mb(tmp_path, m
         tally["new_trainings"] = 9
         evidence = {"slowdown": slowdown(location=f"some/long/path/to/train.py:{tick} upload"), "sampled": sampled}
         snapshot = replace(blank, steps=3 * tick, tallies={"all": tally}, last_step_timestamp=now, evidence=evidence)
+        memory = {"used_bytes": 10**12 - tick % 7 * 10**10, "limit_bytes": 10**12}
+        snapshot = replace(snapshot, loss=-1.23456789e-5, host_memory=memory, divergence=DIVERGENCE | {"step": tick})
         file = file or rank_file.RankFile(tmp_path, snapshot, Settings())
         file.update(snapshot)
     (path,) = tmp_path.iterdir()
@@ -177,3 +184,81 @@ def test_an_outer_run_is_kept_up_to_date_and_a_name_used_twice_is_no_restart(tmp
     assert [(job["state"], job["steps"], job["restart_seconds"]) for job in jobs] == [
         ("finished", n, 0) for n in (4, 3)
     ]
+
+
+def rows_in(folder):
+    def refuse(constant):
+        raise ValueError(f"{constant} is no JSON")
+
+    return [json.loads(line, parse_constant=refuse) for path in folder.glob("*.jsonl") for line in path.open()]
+
+
+def stepped(steps, **fields):
+    tallies = {"all": {"steps": steps, "seconds": 1.0 * steps}}
+    return exporter.Snapshot("sft", 0, 1, "training", steps=steps, tallies=tallies, **fields)
+
+
+def test_the_loss_is_kept_even_if_it_is_not_finite(tmp_path):
+    losses, file = [2.5, math.inf, -math.inf, math.nan], rank_file.RankFile(tmp_path, stepped(1), Settings())
+    for steps, loss in enumerate(losses, 1):
+        file.update(stepped(steps, loss=loss))
+    assert [row["loss"] for row in rows_in(tmp_path) if row["kind"] == "interval"] == [2.5, "inf", "-inf", "nan"]
+    rows = pandas.read_json(next(tmp_path.iterdir()), lines=True)
+    assert rows[rows.kind == "interval"].loss.tolist() == pytest.approx(losses, nan_ok=True)
+
+
+def test_a_divergence_and_memory_near_its_limit_are_written_at_once_whatever_else_keeps_changing(tmp_path):
+    file = rank_file.RankFile(tmp_path, stepped(1), Settings())
+
+    def latest_after(**fields):
+        file.update(stepped(1, **fields))
+        return read(tmp_path).histories[0].findings
+
+    def memory(used):
+        return {"used_bytes": used, "limit_bytes": 1000}
+
+    for line in range(300):
+        file.update(stepped(1, evidence={"slowdown": slowdown(location=f"train.py:{line} upload")}))
+    for used in (600, 900, 850, 950, 300):
+        assert latest_after(host_memory=memory(used)).host_memory == memory(used)
+    for tick in range(1000):
+        file.update(stepped(1, host_memory=memory(900 + tick % 2 * 50)))
+    assert latest_after(divergence=DIVERGENCE).divergence == DIVERGENCE
+    assert latest_after().divergence is None
+    assert latest_after(host_memory=memory(990)).host_memory == memory(990)
+
+
+def pushed(folder, current, others=(), message=None):
+    source = Source(
+        Settings(),
+        ErrorReporter(),
+        lambda: identify("sft"),
+        lambda: current,
+        print,
+        lambda: list(others),
+        failure_message=lambda: message,
+    )
+    record = sink.RecordSink(source, folder)
+    for is_last in (False, False, True):  # a rank that has crashed may live on
+        record.push(current, [], is_last)
+
+
+def test_a_rank_that_fails_before_any_step_leaves_one_end_with_its_message(tmp_path):
+    blank = exporter.Snapshot("sft", 0, 1, "finished")
+    failed = replace(
+        blank, state="failed", failure="OutOfMemoryError", failure_timestamp=time.time(), ending={"step": 1}
+    )
+    pushed(tmp_path, blank)
+    assert not os.listdir(tmp_path)
+    pushed(tmp_path, failed, message="first \udcff" + "x" * 10**7 + "last")
+    (end,) = [row for row in rows_in(tmp_path) if row["kind"] == "end"]
+    assert (end["ending"], end["message"][:5], end["message"][-4:]) == ({"step": 1}, "first", "last")
+    assert len(end["message"]) < 3000
+    assert summary_of(read(tmp_path))["launches"][0]["failure"] == "OutOfMemoryError"
+
+
+def test_a_failure_after_named_runs_neither_hides_them_nor_lends_them_its_message(tmp_path):
+    failed = exporter.Snapshot("sft", 0, 1, "failed", failure="KeyError")
+    pushed(tmp_path, failed, [replace(stepped(3), run="a", run_number=1, state="failed", failure="OSError")], "key")
+    (history,) = read(tmp_path).histories
+    assert (history.last.steps, history.end.failure, history.end.message) == (3, "OSError", None)

@@ -17,7 +17,8 @@ class RankFile:
         self.path = folder / f"rank-{rank:05}-{began:.0f}-{secrets.token_hex(4)}.jsonl"
         self.now, self.totals, self._peak = began, Counter(), peak
         place = {"run": "sft", "rank": rank, "world_size": world_size, "host": f"node{rank // 8}", "pid": 1}
-        self.write("setup", version=1, info=INFO | dict(info), devices=1, peak_flops_per_second=peak, **place | setup)
+        self.setup = dict(version=1, info=INFO | dict(info), devices=1, peak_flops_per_second=peak, **place | setup)
+        self.write("setup", **self.setup)
         if warm_up:
             self._add(1, {"compute": warm_up})
         self.write("warm_up", **self.totals)
@@ -34,16 +35,26 @@ class RankFile:
         self.totals.update({"promised_flops": self._peak * seconds} if self._peak else {})
         self.now += seconds
 
-    def train(self, rows, **parts):
+    def train(self, rows, loss=None, **parts):
         """Each row is of 8 steps, and `parts` are the seconds of one."""
         for _ in range(rows):
             self._add(8, {"compute": 0.8, "optimizer": 0.2} | parts)
-            self.write("interval", **self.totals)
+            self.write("interval", **self.totals, **{} if loss is None else {"loss": loss})
         return self
 
     def wait(self, seconds):
         self.now += seconds
         return self.write("alive", state="training")
+
+
+def failed_at_once(folder, rank=0, world_size=1, began=BEGAN, failure="OutOfMemoryError", **setup):
+    """A rank that ended no step. Its process had run for 10 s."""
+    file = RankFile(folder, rank, world_size, began, peak=None, process_started=began - 10, **setup)
+    file.path.write_text(file.path.read_text().splitlines(keepends=True)[0])
+    return file.write("end", failure=failure)
+
+
+DIVERGENCE = {"step": 41, "value": "nan", "last_good_loss": 2.5, "bad_steps": 16}
 
 
 def slowdown(activity="running", location="train.py:88 upload", seconds=16):

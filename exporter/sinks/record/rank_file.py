@@ -37,8 +37,10 @@ from ...runtime.process_start import process_started
 from ...settings import Settings
 
 EARLY_SECONDS = 0.5  # by which a row may come before it is due, or it would wait a whole tick more
-# Set-ups and findings that keep changing get this much of the file.
-NEWS_BYTES_AT_ONCE, NEWS_BYTES_PER_SECOND = 20_000, 3.0
+# Shares of the host's limit of memory: from which each new high is written, from which any change is, and how large.
+HIGH_MEMORY, NEARLY_FULL, MEMORY_CHANGE = 0.5, 0.8, 0.005
+MAX_MESSAGE_LETTERS = 2000
+MAX_SAMPLES_SECONDS = 900.0  # between two rows of samples, which are the longest
 KEPT_TRACES = 3
 _LIBRARIES = sorted({patch.module.partition(".")[0] for adapter in ADAPTERS for patch in adapter.patches})
 _ENCODER = msgspec.json.Encoder()
@@ -59,7 +61,37 @@ def _options(settings: Settings) -> dict[str, str]:
 def _gist(row: Findings) -> object:
     slowdown, stall = row.slowdown, row.stall
     where = slowdown and (slowdown["activity"], next(iter(slowdown["hotspots"]), None))
-    return set(row.shares), where, stall and (stall["activity"], stall["location"])
+    growing = row.memory_growth and row.memory_growth["kind"]
+    return set(row.shares), where, stall and (stall["activity"], stall["location"]), growing
+
+
+def _diverged_at(row: Findings) -> int | None:
+    return row.divergence["step"] if row.divergence else None
+
+
+def _fullness(row: Findings) -> float:
+    memory = row.host_memory
+    return min(1.0, memory["used_bytes"] / memory["limit_bytes"]) if memory and memory["limit_bytes"] else 0.0
+
+
+def _cut(message: str) -> str:
+    """Both ends are kept, since an error that wraps another has that one last."""
+    half = MAX_MESSAGE_LETTERS // 2
+    return as_label(message if len(message) <= MAX_MESSAGE_LETTERS else f"{message[:half]} ... {message[-half:]}")
+
+
+class _Allowance:
+    """The part of the file that one kind of news may take, so that none which keeps changing crowds out another."""
+
+    def __init__(self, bytes_at_once: int, bytes_per_second: float) -> None:
+        self._bytes_left, self._bytes_per_second = bytes_at_once, bytes_per_second
+
+    def spend(self, rows: list[Row], age: float) -> bool:
+        """Returns whether the rows may be written."""
+        if self._bytes_left + self._bytes_per_second * age < 0:
+            return False
+        self._bytes_left -= len(_ENCODER.encode_lines(rows))
+        return True
 
 
 class RankFile:
@@ -71,19 +103,22 @@ class RankFile:
         self._path = folder / f"rank-{first.rank:05}-{when}-{secrets.token_hex(4)}.jsonl"
         self._written: dict[type[Row], Any] = {}  # the latest row of each kind
         self._opened_at, self._written_at = time.monotonic(), -math.inf
-        self._news_bytes = 0.0  # that have been used, less those earned since
+        self._for_news = _Allowance(20_000, 3.0)
+        self._for_divergence = _Allowance(20_000, 0.5)
+        self._for_memory = _Allowance(60_000, 2.0)
+        self._fullest = HIGH_MEMORY
         self._traces: list[Path] = []
 
     @property
     def has_ended(self) -> bool:
         return End in self._written
 
-    def update(self, snapshot: Snapshot) -> None:
-        """Raises OSError. Rows hold totals, so one that fails is made up for by the next."""
+    def update(self, snapshot: Snapshot, message: str | None = None) -> None:
+        """Raises OSError. Rows hold totals, so one that fails is made up for by the next. `message` is a failure's."""
         if self.has_ended and snapshot.steps <= self._written[Interval].steps:
             return
         age = time.monotonic() - self._opened_at
-        if rows := self._due(snapshot, age):
+        if rows := self._due(snapshot, age, message):
             try:
                 self._append(rows)
             except OSError:
@@ -91,7 +126,7 @@ class RankFile:
                 raise
             self._written |= {type(row): row for row in rows}
 
-    def _due(self, snapshot: Snapshot, age: float) -> list[Row]:
+    def _due(self, snapshot: Snapshot, age: float, message: str | None) -> list[Row]:
         now, written = round(time.time(), 3), self._written
         end = snapshot_rows.end_of(snapshot, now)
         rows = self._news(snapshot, now, age, is_last=end is not None)
@@ -105,12 +140,14 @@ class RankFile:
             elif end is None:
                 rows.append(Alive(timestamp=now, state=snapshot.state))
         # As each row has all the samples so far, it comes when the run has grown by a share of itself.
-        is_due = Samples not in written or now - written[Samples].timestamp > min(MAX_FINDINGS_SECONDS, age / 4)
+        is_due = Samples not in written or now - written[Samples].timestamp > min(MAX_SAMPLES_SECONDS, age / 4)
         if (is_due or (end and End not in written)) and (samples := snapshot_rows.samples_row_of(snapshot, now)):
             rows.append(samples)
         if (profiled := self._new_profile(snapshot, now)) is not None:
             rows.append(profiled)
-        return rows + ([end] if end and End not in written else [])
+        if end and End not in written:
+            rows.append(replace(end, message=_cut(message) if message else None))
+        return rows
 
     def _news(self, snapshot: Snapshot, now: float, age: float, is_last: bool) -> list[Row]:
         setup = snapshot_rows.setup_of(snapshot, self._began)
@@ -123,14 +160,25 @@ class RankFile:
             rows.append(replace(setup, timestamp=now))
         before: Findings = self._written[Findings]
         if is_last:  # a rank that has stopped no longer looks, which is no recovery
-            return [*rows, replace(findings, slowdown=before.slowdown, stall=before.stall)]
+            growth, memory = findings.memory_growth or before.memory_growth, findings.host_memory or before.host_memory
+            last = replace(findings, slowdown=before.slowdown, stall=before.stall)
+            return [*rows, replace(last, memory_growth=growth, host_memory=memory)]
+        if self._admit_urgent(findings, before, age):
+            return [findings]
         if _gist(findings) != _gist(before) or now - before.timestamp > min(MAX_FINDINGS_SECONDS, max(30, age / 4)):
             rows.append(findings)
-        earned = NEWS_BYTES_PER_SECOND * age
-        if not rows or self._news_bytes > earned + NEWS_BYTES_AT_ONCE:
-            return []
-        self._news_bytes += len(_ENCODER.encode_lines(rows))
-        return rows
+        return rows if rows and self._for_news.spend(rows, age) else []
+
+    def _admit_urgent(self, findings: Findings, before: Findings, age: float) -> bool:
+        """Whether they cannot wait, since a kill may come next. There can be only so many new highs of memory."""
+        fullness, earlier = _fullness(findings), _fullness(before)
+        if fullness >= self._fullest + MEMORY_CHANGE:
+            self._fullest = fullness
+            return True
+        if _diverged_at(findings) != _diverged_at(before) and self._for_divergence.spend([findings], age):
+            return True
+        has_moved = max(fullness, earlier) >= NEARLY_FULL and abs(fullness - earlier) >= MEMORY_CHANGE
+        return has_moved and self._for_memory.spend([findings], age)
 
     def _new_profile(self, snapshot: Snapshot, now: float) -> Profiled | None:
         """Copies its trace, since the cache is one node's and soon forgets."""

@@ -31,11 +31,15 @@ class RecordSink(PushSink):
         super().__init__(source, TICK_SECONDS)
         self._folder = folder
         self._files: dict[int, RankFile] = {}  # by the run's number
+        self._has_named_runs = False
 
     def push(self, snapshot: Snapshot, intervals: list[IntervalRecord], is_last: bool) -> None:
         began, runs = time.monotonic(), {each.run_number: each for each in (snapshot, *self.source.other_runs())}
-        for each in runs.values():
-            self._write(each)
+        self._has_named_runs |= any(each.run_number and (each.steps or each.failure) for each in runs.values())
+        for each in filter(self._is_kept, runs.values()):
+            # A named run may have failed earlier, with an error that the program handled.
+            is_latest_failure = each.failure is not None and each.failure == snapshot.failure
+            self._write(each, self.source.failure_message() if is_latest_failure else None)
         self._files = {number: file for number, file in self._files.items() if number in runs or not file.has_ended}
         if time.monotonic() - began > SLOW_SECONDS:
             self._warn("its disk is slow")
@@ -45,15 +49,19 @@ class RecordSink(PushSink):
         if self.is_pushing:
             self._warn("its disk is slow")
 
-    def _write(self, snapshot: Snapshot) -> None:
-        if not snapshot.steps:
-            return
+    def _is_kept(self, snapshot: Snapshot) -> bool:
+        """A process that trains only in named runs has no file of its own, which a reader would take in their place."""
+        if snapshot.steps or snapshot.run_number in self._files:
+            return True
+        return snapshot.state == "failed" and (snapshot.run_number > 0 or not self._has_named_runs)
+
+    def _write(self, snapshot: Snapshot, message: str | None) -> None:
         if snapshot.run_number not in self._files:
             is_apart = snapshot.run_number or self.source.identify().is_child
             folder = self._folder / folder_name(snapshot.run) if is_apart else self._folder
             self._files[snapshot.run_number] = RankFile(folder, snapshot, self.source.settings)
         try:
-            self._files[snapshot.run_number].update(snapshot)
+            self._files[snapshot.run_number].update(snapshot, message)
         except OSError as error:
             self._warn(f"it cannot be written ({error.strerror})")
 
