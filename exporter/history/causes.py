@@ -157,12 +157,13 @@ def causes_of(launches: list[Launch], incidents: list[Incident], restart_seconds
     findings += [each for each in _seen_on_the_way(ranks) if all(each.cause != other.cause for other in findings)]
     for incident in _over_the_run([each for each in incidents if not each.ended_launch], steady_seconds or 1e-9):
         findings = with_incident(incident, findings)
-    findings += outside_finding("startup", outside_ledger(launches), steady_seconds)
-    if not stuck:
+    if steady_seconds:  # or else there is no training to set the other time against
+        findings += outside_finding("startup", outside_ledger(launches), steady_seconds)
+    if steady_seconds and not stuck:
         findings += outside_finding("ending", outside_ledger(launches[-1:]), steady_seconds)
     wall, down = training_seconds + restart_seconds, restart_seconds - sum(each.lost_seconds for each in fatal)
     findings += _over_the_run(fatal, wall)
-    if (lost := down / wall) >= LEAST_LOST:
+    if (lost := down / wall) >= LEAST_LOST and any(launch.steps for launch in launches):
         evidence = f"The job was down for {duration(down)} between its launches."
         findings.append(Finding("restarts", None, lost, evidence, own_advice=RESTART_ADVICE))
     return stuck + sorted(findings, key=lambda finding: -finding.lost_ratio)

@@ -1,4 +1,4 @@
-"""The course of a job: its MFU over time, how much that varies, and where it drops."""
+"""The course of a job: its MFU and loss over time, how much the MFU varies, and where it drops."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from operator import attrgetter
 from statistics import quantiles, stdev
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..core.run_record import COUNTERS
 from .launches import Launch
@@ -30,6 +31,7 @@ class Stretch:
     tally: Tally
     is_warm_up: bool
     training: int  # its number in the process
+    loss: float | None  # the mean of the ranks' rows, so NaN if any was not finite
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,14 @@ class Drop:
     ended: float
     lost_seconds: float
     part: str  # whose time grew most
+
+
+def _losses(launch: Launch, ends: NDArray[np.float64]) -> list[float | None]:
+    """For the stretches that end at those counts of steps."""
+    steps, losses = np.concatenate([rank.losses for rank in launch.ranks.values()]).T
+    places = np.searchsorted(ends[:-1], steps)
+    sums, counts = np.bincount(places, losses, len(ends)).tolist(), np.bincount(places, None, len(ends)).tolist()
+    return [total / count if count else None for total, count in zip(sums, counts, strict=True)]
 
 
 def _stretches(launch: Launch, number: int, most: int) -> list[Stretch]:
@@ -56,12 +66,13 @@ def _stretches(launch: Launch, number: int, most: int) -> list[Stretch]:
     for points in (rank.points() for rank in rated if rank is not first):
         sums[1:] += np.column_stack([np.interp(times[1:], points[:, 0], column) for column in points[:, 1:].T])
     grown, seconds = np.diff(sums, axis=0).clip(0), np.diff(own[:, 1 + COUNTERS.index("seconds")]).tolist()
-    stretches = []
+    stretches, losses = [], _losses(launch, own[1:, 1 + COUNTERS.index("steps")])
     for index, (began, ended) in enumerate(pairwise(times.tolist())):
         tally = dict(zip(COUNTERS, grown[index].tolist(), strict=True))
         is_warm_up = (not index and steady_from > 0) or trainings[index] != trainings[index + 1]
         if seconds[index] > 0 and tally["seconds"] > 0:
-            stretches.append(Stretch(number, began, ended, seconds[index], tally, is_warm_up, trainings[index + 1]))
+            training, loss = trainings[index + 1], losses[index]
+            stretches.append(Stretch(number, began, ended, seconds[index], tally, is_warm_up, training, loss))
     return stretches
 
 

@@ -14,4 +14,4 @@ def named_runs(folder: Path) -> list[Path]:
 
 
 def is_record(path: Path) -> bool:
-    return bool(files_in(path) or named_runs(path)) if path.is_dir() else path.match(FILE_PATTERN)
+    return bool(files_in(path) or named_runs(path)) if path.is_dir() else path.suffix == ".jsonl"

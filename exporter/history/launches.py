@@ -1,32 +1,39 @@
-"""Sorting the files of a record into the launches of the job."""
+"""The launches of a job, and how each follows the one before."""
 
 import time
 from dataclasses import dataclass, field
 
+from ..core.divergence import Divergence
 from ..core.run_record import MAX_ROW_SECONDS, End
+from .matching import matched
 from .rank_history import RankHistory
 
-CLOCK_SECONDS = 60.0  # by which two hosts' clocks may differ
 SILENT_SECONDS = 4 * MAX_ROW_SECONDS  # after which a rank with no end has been killed
 
 
 @dataclass
 class Launch:
-    """The ranks that started together."""
+    """The ranks that started together. Their times are all by one clock."""
 
     ranks: dict[int, RankHistory] = field(default_factory=dict)
 
     @property
     def first(self) -> RankHistory:
-        return self.ranks[min(self.ranks)]
+        """The lowest rank, of those that ended a step if any did."""
+        return min(self.ranks.values(), key=lambda rank: (not rank.last.steps, rank.rank))
+
+    @property
+    def _trained(self) -> list[RankHistory]:
+        """Or all, if none has. A rank with no step is dated at its failure."""
+        return [rank for rank in self.ranks.values() if rank.last.steps] or list(self.ranks.values())
 
     @property
     def began(self) -> float:
-        return min(rank.began for rank in self.ranks.values())
+        return min(rank.began for rank in self._trained)
 
     @property
     def last_step_at(self) -> float:
-        return max(rank.last.timestamp for rank in self.ranks.values())
+        return max(rank.last.timestamp for rank in self._trained)
 
     @property
     def heard_at(self) -> float:
@@ -45,36 +52,49 @@ class Launch:
         failed = [(rank.rank, rank.end) for rank in self.ranks.values() if rank.end and rank.end.failure]
         return min(failed, key=lambda each: each[1].timestamp, default=None)
 
+    @property
+    def divergence(self) -> tuple[int, Divergence] | None:
+        """The earliest of those that lasted, with its rank."""
+        found = [(rank.rank, rank.findings.divergence) for rank in self.ranks.values() if rank.findings.divergence]
+        return min(found, key=lambda each: (each[1]["step"], each[0]), default=None)
+
+    def _shares_a_process_with(self, other: "Launch") -> bool:
+        then, now = ((each.host, each.pid, each.process_started) for each in (other.first.setup, self.first.setup))
+        return then == now and now[2] is not None
+
+    def is_new_run_after(self, before: "Launch") -> bool:
+        """A job that is asked to stop can save and end well, and yet have work left."""
+        if self.first.setup.run != before.first.setup.run:
+            return True
+        was_stopped = any(rank.end and "signal" in rank.end.ending for rank in before.ranks.values())
+        return before.state(is_last=False) == "finished" and not (was_stopped or self._shares_a_process_with(before))
+
     def is_restart_of(self, before: "Launch") -> bool:
-        """It is none if the same process has only begun another run of the same name."""
-        then, now = ((each.host, each.pid, each.process_started) for each in (before.first.setup, self.first.setup))
-        return then != now or now[2] is None
+        """It is none either if the same process has only begun to train again under the same name."""
+        return not (self.is_new_run_after(before) or self._shares_a_process_with(before))
 
     def state(self, is_last: bool) -> str:
         if self.first_failure:
             return "failed"
         if all(rank.end for rank in self.ranks.values()):
             return "finished"
-        return "running" if is_last and time.time() - self.heard_at < SILENT_SECONDS else "killed"
+        now = time.time()  # which may agree with the clock of any of the hosts
+        is_heard = any(abs(now - rank.heard_at - rank.clock_lead) < SILENT_SECONDS for rank in self.ranks.values())
+        return "running" if is_last and (is_heard or now - self.heard_at < SILENT_SECONDS) else "killed"
 
 
 def launches_of(histories: list[RankHistory]) -> list[Launch]:
-    """No collective agrees on a launch's name, so its ranks are known by their times."""
-    launches: list[Launch] = []
-    began = heard_at = 0.0  # of the latest
-    world_size = 0
-    for history in sorted(histories, key=lambda each: each.began):
-        is_late = history.world_size != world_size or history.began > heard_at + CLOCK_SECONDS
-        if is_late or history.rank in launches[-1].ranks:
-            # A rank that left no file in the launch before has been taken for part of that one.
-            earlier = {} if is_late else launches[-1].ranks
-            after = earlier[history.rank].last.timestamp if earlier else history.began
-            moved = [n for n, each in earlier.items() if each.began > max(after, (began + history.began) / 2)]
-            launches.append(Launch({number: earlier.pop(number) for number in moved if number != history.rank}))
-            began, heard_at, world_size = history.began, history.heard_at, history.world_size
-        launches[-1].ranks[history.rank] = history
-        heard_at = max(heard_at, history.heard_at)
-    return launches
+    return sorted(map(Launch, matched(histories)), key=lambda launch: launch.began)
+
+
+def runs_of(launches: list[Launch]) -> list[list[Launch]]:
+    """Each run is a first launch and its restarts."""
+    runs: list[list[Launch]] = []
+    for launch in launches:
+        if not runs or launch.is_new_run_after(runs[-1][-1]):
+            runs.append([])
+        runs[-1].append(launch)
+    return runs
 
 
 def by_rank(launches: list[Launch]) -> dict[int, list[RankHistory]]:

@@ -1,12 +1,14 @@
 """What one rank did in one launch, folded from its rows into bounded memory."""
 
+import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
-from msgspec.structs import astuple
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ..core import snapshot_rows
@@ -28,6 +30,7 @@ from ..core.snapshot import Snapshot
 
 MAX_EPISODES, MAX_SETUPS = 32, 8
 RATED_SHARE = 0.9
+LARGEST_LOSS = 1e40  # so that sums of them stay finite
 Tally = dict[str, float]  # by the names of `Totals`, without those that are unknown
 
 
@@ -70,6 +73,9 @@ class RankHistory:
         self.stalls: list[Episode] = []
         self.profiled: Profiled | None = None
         self.end: End | None = None
+        self.diverged_at: float | None = None  # when it first told of the divergence in its latest findings
+        self.losses: NDArray[np.float64] = np.empty((0, 2))  # rows of the steps so far and the loss, or else NaN
+        self.clock_lead = 0.0  # seconds by which its host's clock was ahead. They have been taken off its times
         self._points: list[NDArray[np.float64]] = []
 
     @classmethod
@@ -116,12 +122,35 @@ class RankHistory:
             self.last = max(self.last, *rows, key=lambda row: row.steps)
             self.heard_at = max(self.heard_at, self.last.timestamp)
             self._points.append(_as_points(rows))
+            losses = np.array([(row.steps, float(row.loss)) for row in rows if row.loss is not None]).reshape(-1, 2)
+            losses = np.where(np.isfinite(losses), losses.clip(-LARGEST_LOSS, LARGEST_LOSS), np.nan)
+            self.losses = np.concatenate([self.losses, losses[np.unique(losses[:, 0], return_index=True)[1]]])
+
+    def set_back(self, seconds: float) -> "RankHistory":
+        """A copy whose times are those of a clock that is behind its own by so much."""
+        moved = copy.copy(self)
+        moved.clock_lead += seconds
+        moved.began -= seconds
+        moved.heard_at -= seconds
+        for name in ("process_started", "idle_at", "diverged_at"):
+            if moment := getattr(self, name):
+                setattr(moved, name, moment - seconds)
+        for name in ("warm_up", "last", "findings", "end"):
+            if (row := getattr(self, name)) is not None:
+                setattr(moved, name, replace(row, timestamp=row.timestamp - seconds))
+        moved.slowdowns, moved.stalls = (
+            [Episode(each.began - seconds, each.ended and each.ended - seconds, each.row) for each in episodes]
+            for episodes in (self.slowdowns, self.stalls)
+        )
+        moved._points = [np.column_stack([each[:, 0] - seconds, each[:, 1:]]) for each in self._points]
+        return moved
 
     def _add_findings(self, row: Findings) -> None:
         seconds = min(max(0.0, row.timestamp - self.findings.timestamp), 2 * MAX_FINDINGS_SECONDS)
         self.lost_seconds = added(self.lost_seconds, {cause: share * seconds for cause, share in row.shares.items()})
         _follow(self.slowdowns, row, row.slowdown and row.slowdown["seconds"])
         _follow(self.stalls, row, row.stall and row.stall["seconds"])
+        self.diverged_at = (self.diverged_at or row.timestamp) if row.divergence else None
         self.findings = row
 
     @cached_property
@@ -155,7 +184,7 @@ class RankHistory:
 
 
 def _as_points(rows: Sequence[Totals]) -> NDArray[np.float64]:
-    return np.nan_to_num(np.array(list(map(astuple, rows)), dtype=np.float64))
+    return np.nan_to_num(np.array(list(map(attrgetter("timestamp", *COUNTERS), rows)), dtype=np.float64))
 
 
 def _follow(episodes: list[Episode], row: Findings, lasted: object) -> None:

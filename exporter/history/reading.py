@@ -1,16 +1,18 @@
-"""Reading a record's files, whether they are ended, cut off or still being written."""
+"""Reading a record's files, whether they are ended, cut off, joined or still being written."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
-from ..core.run_record import FILE_PATTERN, RUN_FOLDER_PREFIX, VERSION, AnyRow, Interval, Row, Setup
+from ..core.run_record import FILE_PATTERN, RUN_FOLDER_PREFIX, VERSION, AnyRow, End, Interval, Row, Setup
 from ..runtime.files import open_input
 from .folders import files_in, named_runs
 from .rank_history import RankHistory
@@ -19,6 +21,9 @@ MAX_LINE_BYTES = 1 << 20
 # Intervals hold totals, so a sample of them gives the same sums, and a history that is as fine as a chart.
 MOST_SAMPLED, LEAST_SAMPLED, ALL_SAMPLED = 512, 16, 1 << 18
 _ROUTINE = (b'{"kind":"interval",', b'{"kind":"alive",', b'{"kind":"samples",')
+_SETUP = re.compile(rb'\{\s*"kind":\s*"setup"')
+OPENING_LINES = 8  # after a file's first set-up, among which is its first interval
+DATING_SECONDS = 0.01  # within which that set-up is dated at the start of the interval's steps
 _DECODER: msgspec.json.Decoder[Row] = msgspec.json.Decoder(AnyRow, strict=False)  # which takes 5.0 for 5
 
 
@@ -55,16 +60,17 @@ def read_record(path: Path) -> Record:
     histories: dict[object, RankHistory] = {}
     problems = []
     for file in files:
-        history, problem = _read_file(file, sampled)
+        found, problem = _read_file(file, sampled)
         problems += [f"{file.name} {problem}"] * bool(problem)
-        if history is not None:  # a copy of a file is no second launch
+        for history in found:  # a copy of a file is no second launch
             key = history.setup.host, history.setup.pid, history.rank, history.began
             histories[key] = max(history, histories.get(key, history), key=lambda each: each.heard_at)
     if problems:
         notes.append(problems[0] + f" So it is with {len(problems) - 1} more files." * (len(problems) > 1))
-    if not any(history.last.steps for history in histories.values()):
+    kept = [each for each in histories.values() if each.last.steps or each.end]
+    if not kept:
         raise ValueError(f"{path} has no steps. {problems[0] if problems else 'Has the job taken any yet?'}")
-    return Record(path, [each for each in histories.values() if each.last.steps], notes)
+    return Record(path, kept, notes)
 
 
 def _decoded(line: bytes) -> Row | None:
@@ -74,52 +80,114 @@ def _decoded(line: bytes) -> Row | None:
         return None
 
 
-def _read_file(path: Path, sampled: int) -> tuple[RankHistory | None, str]:
+class _Fold:
+    """The lines of one rank in one launch. Of the routine ones, only a sample is ever decoded."""
+
+    def __init__(self, setup: Setup, sampled: int) -> None:
+        self.history, self.is_damaged = RankHistory(setup), False
+        self._sampled, self._stride, self._seen = sampled, 1, 0
+        self._kept: list[bytes] = []
+        self._latest: dict[bytes, tuple[bytes, bytes]] = {}  # the last two of each routine kind
+        self._intervals: list[Interval] = []
+
+    def add_routine(self, lines: Iterator[bytes]) -> bytes:
+        """Returns the first line that is not, or that may be two in one; or nothing, at the end of the file."""
+        latest = self._latest
+        for line in lines:
+            if not line.startswith(_ROUTINE) or (line.find(b"{", 1) > 0 and _SETUP.search(line, 1)):
+                return line
+            kind = line[9:10]
+            latest[kind] = latest.get(kind, (line, line))[1], line
+            self._seen += 1
+            if self._seen % self._stride == 0:
+                self._kept.append(line)
+                if len(self._kept) > self._sampled:
+                    self._kept, self._stride = self._kept[::2], 2 * self._stride
+        return b""
+
+    def add(self, line: bytes) -> None:
+        """A line that lacks its end is still being written, or was cut off by a kill."""
+        if isinstance(row := _decoded(line), Interval):
+            self._intervals.append(row)
+            if len(self._intervals) > 2 * self._sampled:
+                self._intervals[:-1] = self._intervals[:-1:2]
+        elif row is not None:
+            self.history.add(row)
+        elif line.strip() and line.endswith(b"\n"):
+            self.is_damaged = True
+
+    def goes_on_with(self, setup: Setup, following: Interval | End | None) -> bool:
+        """Whether the set-up is this launch's own again. In containers, two launches can have one host and pid."""
+        history, own = self.history, self.history.setup
+        if (own.host, own.pid, own.process_started) != (setup.host, setup.pid, setup.process_started):
+            return False
+        if not isinstance(following, Interval):
+            return not (following and history.end)
+        latest = chain(self._intervals[-1:], map(_decoded, self._latest.get(b"i", ())))
+        if any(isinstance(row, Interval) and row.steps > following.steps for row in latest):
+            return False
+        if (setup.timestamp, setup.rank) == (history.began, history.rank):  # as after trouble with the disk
+            return True
+        elapsed = following.timestamp - setup.timestamp
+        return abs(elapsed - following.seconds) > DATING_SECONDS and not (history.end and elapsed >= 0)
+
+    def close(self) -> None:
+        for line in chain(self._kept, *self._latest.values()):
+            self.add(line)
+        self.history.add_intervals(self._intervals)
+        self._kept, self._latest, self._intervals = [], {}, []
+
+
+def _split_at_setup(line: bytes, path: Path) -> tuple[bytes, Setup | None]:
+    """What is left of the line, and its set-up. `cat` puts that right after a last line which lacks its end."""
+    for start in (0, *(match.start() for match in islice(_SETUP.finditer(line, 1), OPENING_LINES))):
+        text = line[start:].removeprefix(codecs.BOM_UTF8)
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            if (version := msgspec.json.decode(text, type=_Version, strict=False).version) > VERSION:
+                raise ValueError(f"{path} is in version {version} of the format. Upgrade mfu-exporter to read it")
+        if isinstance(setup := _decoded(text), Setup):
+            return line[:start].removesuffix(codecs.BOM_UTF8), setup
+    return line, None
+
+
+def _following(file: IO[bytes]) -> Interval | End | None:
+    """The first such row after a set-up, if it comes soon. The file is left where it was."""
+    position = file.tell()
+    lines = islice(filter(bytes.strip, iter(partial(file.readline, MAX_LINE_BYTES), b"")), OPENING_LINES)
+    rows = (_decoded(_SETUP.split(line)[0] or line) for line in lines)
+    row = next((row for row in rows if isinstance(row, Interval | End | Setup)), None)
+    file.seek(position)
+    return None if isinstance(row, Setup) else row
+
+
+def _read_file(path: Path, sampled: int) -> tuple[list[RankHistory], str]:
+    """One history, or one for each of the files that were joined to make it; and any problem."""
+    folds: list[_Fold] = []
+    has_stray_lines = False
     try:
         with open_input(path) as file:
             lines = iter(partial(file.readline, MAX_LINE_BYTES), b"")
-            first = next(filter(bytes.strip, lines), b"").removeprefix(codecs.BOM_UTF8)
-            with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                if (version := msgspec.json.decode(first, type=_Version, strict=False).version) > VERSION:
-                    raise ValueError(f"{path} is in version {version} of the format. Upgrade mfu-exporter to read it")
-            if not isinstance(setup := _decoded(first), Setup):
-                return None, "is left out, since it does not begin with a line of UTF-8 JSON that holds the set-up."
-            history = RankHistory(setup)
-            if path.parent.name.startswith(RUN_FOLDER_PREFIX):
-                history.process_started = None
-            damaged = _fold(lines, history, sampled)
+            while whole := folds[-1].add_routine(lines) if folds else next(lines, b""):
+                line, setup = _split_at_setup(whole, path) if not folds or b'"setup"' in whole else (whole, None)
+                if folds:
+                    folds[-1].add(line)
+                elif line.removeprefix(codecs.BOM_UTF8).strip():
+                    has_stray_lines = True
+                if setup is None:
+                    continue
+                if folds and folds[-1].goes_on_with(setup, _following(file)):
+                    folds[-1].history.add(setup)
+                    continue
+                if folds:
+                    folds[-1].close()
+                folds.append(_Fold(setup, sampled))
     except OSError as error:
-        return None, f"is left out, since it cannot be read ({error.strerror})."
-    return history, "has damaged lines, which were passed over." * damaged
-
-
-def _fold(lines: Iterator[bytes], history: RankHistory, sampled: int) -> bool:
-    """Returns whether a line was damaged. One that lacks its end is still being written, or was cut off by a kill."""
-    kept: list[bytes] = []
-    latest: dict[bytes, tuple[bytes, bytes]] = {}  # the last two of each routine kind
-    intervals: list[Interval] = []
-    stride, seen, damaged = 1, 0, False
-
-    def take(line: bytes) -> bool:
-        if isinstance(row := _decoded(line), Interval):
-            intervals.append(row)
-            if len(intervals) > 2 * sampled:
-                intervals[:-1] = intervals[:-1:2]
-        elif row is not None:
-            history.add(row)
-        return row is not None or not line.strip() or not line.endswith(b"\n")
-
-    for line in lines:
-        if not line.startswith(_ROUTINE):
-            damaged |= not take(line)
-            continue
-        kind = line[9:10]
-        latest[kind] = latest.get(kind, (line, line))[1], line
-        if (seen := seen + 1) % stride == 0:
-            kept.append(line)
-            if len(kept) > sampled:
-                kept, stride = kept[::2], 2 * stride
-    for line in chain(kept, *latest.values()):
-        damaged |= not take(line)
-    history.add_intervals(intervals)
-    return damaged
+        return [], f"is left out, since it cannot be read ({error.strerror})."
+    if not folds:
+        return [], "is left out, since it does not begin with a line of UTF-8 JSON that holds the set-up."
+    folds[-1].close()
+    if path.parent.name.startswith(RUN_FOLDER_PREFIX):
+        for fold in folds:
+            fold.history.process_started = None
+    is_damaged = has_stray_lines or any(fold.is_damaged for fold in folds)
+    return [fold.history for fold in folds], "has damaged lines, which were passed over." * is_damaged

@@ -1,21 +1,22 @@
 """The figures of a whole job, over all its ranks and launches, as plain data."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
 from ..core.ledger import OUTSIDE_PARTS, Ledger, joined
 from ..core.run_record import Setup
-from ..core.words import rank_list
+from ..core.words import duration, rank_list
 from ..diagnosis.finding import Finding
 from ..diagnosis.job_ledger import job_ledger, rows_as_json
 from . import course, shares
 from .causes import Incident, causes_of, evidence_of, incidents_of
-from .launches import Launch, by_rank, launches_of
+from .launches import Launch, by_rank, launches_of, runs_of
 from .ledgers import outside_ledger
 from .rank_history import RankHistory, Tally, added
 
 Summary = dict[str, Any]
-MAX_DROPS = 8
+MAX_DROPS, MAX_NAMES = 8, 6
 LACKING = "The totals lack"
 LEAST_OVERLAP_SECONDS = 5.0
 SAME_THROUGHOUT = {"model": "model", "device": "device", "convention": "convention", "peak_dtype": "peak's precision"}
@@ -49,9 +50,19 @@ def _rank(number: int, histories: list[RankHistory]) -> dict[str, Any]:
     }
 
 
-def _launch(launch: Launch, is_last: bool) -> dict[str, Any]:
+def _divergence(launch: Launch) -> dict[str, Any] | None:
+    if launch.divergence is None:
+        return None
+    number, divergence = launch.divergence
+    return {**divergence, "rank": number, "noticed": launch.ranks[number].diverged_at}
+
+
+def _launch(launches: list[Launch], index: int) -> dict[str, Any]:
+    launch, is_last = launches[index], index == len(launches) - 1
     failure = launch.first_failure
     return {
+        "run": launch.first.setup.run,
+        "is_restart": index > 0 and launch.is_restart_of(launches[index - 1]),
         "began": launch.began,
         "last_step": launch.last_step_at,
         "last_written": launch.heard_at,
@@ -60,6 +71,7 @@ def _launch(launch: Launch, is_last: bool) -> dict[str, Any]:
         "state": launch.state(is_last),
         "failure": failure and failure[1].failure,
         "failed_rank": failure and failure[0],
+        "divergence": _divergence(launch),
     }
 
 
@@ -103,7 +115,9 @@ def _finding(finding: Finding, steady_seconds: float, wall_seconds: float) -> di
 
 def _point(stretch: course.Stretch) -> dict[str, Any]:
     rates = {"mfu": shares.mfu_of(stretch.tally), "steps_per_second": course.steps_per_second(stretch.tally)}
-    return {"launch": stretch.launch, "began": stretch.began, "ended": stretch.ended, **rates}
+    is_finite = None if stretch.loss is None else math.isfinite(stretch.loss)
+    loss = {"loss": stretch.loss if is_finite else None, "loss_is_finite": is_finite}
+    return {"launch": stretch.launch, "began": stretch.began, "ended": stretch.ended, **rates, **loss}
 
 
 def _notes(launches: list[Launch], histories: list[RankHistory]) -> list[str]:
@@ -113,9 +127,24 @@ def _notes(launches: list[Launch], histories: list[RankHistory]) -> list[str]:
         missing = sorted(set(range(short[-1].first.world_size)) - short[-1].ranks.keys())
         when = f" in {len(short)} of {len(launches)} launches" * (len(launches) > 1)
         notes.append(f"{LACKING} {rank_list(missing)}, of which nothing was recorded{when}.")
-    if any(after.began < before.last_step_at - LEAST_OVERLAP_SECONDS for before, after in pairwise(launches)):
-        notes.append("Two launches ran at the same time, and are added up. Give each job a folder of its own.")
-    unrated = [each for each in histories if each.is_partly_rated or not each.is_rated]
+    trained = pairwise(launch for launch in launches if launch.steps)
+    if overlaps := [(one, two) for one, two in trained if two.began < one.last_step_at - LEAST_OVERLAP_SECONDS]:
+        doubt = ", unless their hosts' clocks differ" * all(
+            a.first.setup.host != b.first.setup.host for a, b in overlaps
+        )
+        notes.append(f"Two launches ran at the same time{doubt}, and are added up. Give each job a folder of its own.")
+    elif len(runs := runs_of(launches)) > 1:
+        names = ", ".join(list(dict.fromkeys(run[0].first.setup.run for run in runs))[-MAX_NAMES:])
+        notes.append(
+            f"This record holds {len(runs)} runs ({names}), which are added up. Give each a folder of its own."
+        )
+    skewed = max((rank for launch in launches for rank in launch.ranks.values()), key=lambda rank: abs(rank.clock_lead))
+    if lead := skewed.clock_lead:
+        amount = f"{duration(abs(lead))} {'ahead' if lead > 0 else 'behind'}"
+        notes.append(
+            f"By its steps, the clock of rank {skewed.rank}, on {skewed.setup.host}, is {amount}. Times allow for that."
+        )
+    unrated = [each for each in histories if each.is_partly_rated or (each.last.steps and not each.is_rated)]
     if unrated and any(each.is_rated for each in histories):
         where, reason = rank_list(sorted({each.rank for each in unrated})), unrated[-1].setup.unavailable
         notes.append(f"MFU leaves out some steps of {where}, where it was absent" + f" ({reason})" * bool(reason) + ".")
@@ -136,7 +165,7 @@ def summarise(histories: list[RankHistory]) -> Summary:
     launches = launches_of(histories)
     ranks, last = by_rank(launches), launches[-1].first.setup
     everything, (total, steady) = added(*(each.total for each in histories)), _rated(histories)
-    training = sum(launch.seconds for launch in launches) or 1e-9
+    training = sum(launch.seconds for launch in launches)
     gaps = [after.began - before.last_step_at for before, after in pairwise(launches) if after.is_restart_of(before)]
     between, is_partial = sum(max(0.0, gap) for gap in gaps), any(each.is_partly_rated for each in histories)
     stretches, mfu = course.stretches_of(launches), shares.mfu_of(total)
@@ -148,9 +177,9 @@ def summarise(histories: list[RankHistory]) -> Summary:
         "run": last.run,
         "state": launches[-1].state(is_last=True),
         "mfu": mfu,
-        "unavailable": None if mfu is not None else last.unavailable or "unknown",
+        "unavailable": None if mfu is not None else last.unavailable or ("unknown" if total["steps"] else "no_steps"),
         "steady_mfu": shares.mfu_of(steady),
-        "mfu_with_restarts": mfu and mfu * training / (training + between),
+        "mfu_with_restarts": mfu * training / (training + between) if mfu and between else mfu,
         "mfu_relative_error": course.relative_error(stretches),
         "steps": sum(launch.steps for launch in launches),
         **{name: _whole(everything.get(name)) for name in ("tokens", "padding_tokens", "samples")},
@@ -173,7 +202,7 @@ def summarise(histories: list[RankHistory]) -> Summary:
             _finding(each, steady_seconds, training + between) for each in causes_of(launches, incidents, between)
         ],
         "drops": _drops(stretches, incidents),
-        "launches": [_launch(launch, launch is launches[-1]) for launch in launches],
+        "launches": [_launch(launches, index) for index in range(len(launches))],
         "by_rank": [_rank(number, own) for number, own in ranks.items()],
         "history": list(map(_point, stretches)),
         "notes": _notes(launches, histories),
