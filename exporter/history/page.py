@@ -11,6 +11,7 @@ from . import chart, compared, sentences
 from .summary import Summary
 
 MAX_RANK_ROWS, MAX_LAUNCH_ROWS = 32, 12
+CHART_SIZES = {"wide": (860, 250), "narrow": (350, 220)}
 
 
 def _ranks(summary: Summary) -> list[dict[str, Any]]:
@@ -48,5 +49,7 @@ def page_of(summary: Summary) -> str:
         say=sentences,
         ranks=_ranks(summary),
         launches=summary["launches"][-MAX_LAUNCH_ROWS:],
-        charts={"wide": chart.chart_of(summary, 860, 250), "narrow": chart.chart_of(summary, 350, 220)},
+        pace_charts={name: chart.pace_chart(summary, *size) for name, size in CHART_SIZES.items()},
+        loss_charts={name: chart.loss_chart(summary, *size) for name, size in CHART_SIZES.items()},
+        was_not_finite=bool(chart.not_finite_spans(summary)),
     )

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from exporter.cli.summary import read, summary_of
-from tests.support.records import BEGAN, PEAK, RankFile, job_with_a_slowdown
+from tests.support.records import BEGAN, DIVERGENCE, PEAK, RankFile, failed_at_once, job_with_a_slowdown
 
 
 def causes(job):
@@ -228,3 +228,59 @@ def test_another_model_in_the_same_process_is_no_drop(command, tmp_path):
     job = command.json("summary", tmp_path)
     assert not job["drops"]
     assert "trained 2 times" in job["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("end", "name", "restarts"),
+    [
+        ({}, "sft", 0),
+        ({}, "dpo", 0),
+        ({"failure": "OSError"}, "dpo", 0),
+        ({"failure": "OSError"}, "sft", 1),
+        ({"ending": {"signal": "SIGTERM", "exit_code": 0}}, "sft", 1),
+    ],
+)
+def test_a_launch_is_a_restart_only_of_a_run_that_had_work_left(command, tmp_path, end, name, restarts):
+    RankFile(tmp_path).train(5).write("end", **end)
+    RankFile(tmp_path, began=BEGAN + 100, run=name).train(5).write("end")
+    job = command.json("summary", tmp_path)
+    assert (job["steps"], job["restarts"], job["restart_seconds"]) == (80, restarts, 60 * restarts)
+    assert causes(job) == [("restarts", None, None)] * restarts
+    assert ["holds 2 runs" in note for note in job["notes"]] == [True] * (1 - restarts)
+
+
+def test_a_run_that_failed_before_its_first_step_has_a_summary_and_no_advice_on_speed(command, tmp_path):
+    for began in (BEGAN, BEGAN + 60):
+        failed_at_once(tmp_path, 1, 2, began)
+        failed_at_once(tmp_path, 0, 2, began + 8, "DistBackendError")
+    job = command.json("summary", tmp_path)
+    assert (job["state"], job["steps"], job["unavailable"], job["training_seconds"]) == ("failed", 0, "no_steps", 0)
+    assert (job["restarts"], job["findings"], job["notes"]) == (1, [], [])
+    assert "failed with OutOfMemoryError on rank 1" in command("summary", tmp_path, "--html", "page.html").out
+    assert command("explain", tmp_path).code == 0
+    for rank in range(2):
+        RankFile(tmp_path, rank, 2, BEGAN + 120).train(5).write("end")
+    job = command.json("summary", tmp_path)
+    assert (job["state"], job["restarts"], job["mfu"], job["notes"]) == ("finished", 2, pytest.approx(0.4), [])
+
+
+@pytest.mark.parametrize("counts", [{}, {"model_flops": 5, "promised_flops": 10, "tokens": 3}])
+@pytest.mark.parametrize("launches", [1, 2])
+def test_a_run_of_no_time_has_a_summary(command, tmp_path, counts, launches):
+    for number in range(launches):
+        file = RankFile(tmp_path, began=BEGAN + 60 * number, process_started=BEGAN - 60)
+        file.write("interval", steps=2, seconds=0, loss=1.0, **counts).write("end")
+    assert command.json("summary", tmp_path)["steps"] == 2 * launches
+    assert command("summary", tmp_path, "--html", "page.html").code == command("explain", tmp_path).code == 0
+    if counts:
+        assert command("compare", tmp_path, tmp_path, "--fail-below", 0.95, "--html", "page.html").code == 0
+
+
+def test_the_history_has_the_mean_loss_of_the_ranks_and_says_where_it_was_not_finite(command, tmp_path):
+    RankFile(tmp_path, 0, 2).train(1).train(3, loss=2.0)
+    file = RankFile(tmp_path, 1, 2).train(1).train(1, loss=4.0).train(1, loss="nan").train(1, loss="-inf")
+    file.write("findings", divergence=DIVERGENCE)
+    job = command.json("summary", tmp_path)
+    losses = [(point["loss"], point["loss_is_finite"]) for point in job["history"]]
+    assert losses == [(None, None), (3.0, True), (None, False), (None, False)]
+    assert job["launches"][0]["divergence"] == DIVERGENCE | {"rank": 1, "noticed": BEGAN + 32}

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.support.processes import cli, program
-from tests.support.records import BEGAN, RankFile, job_with_a_slowdown
+from tests.support.records import BEGAN, DIVERGENCE, RankFile, job_with_a_slowdown
 
 pytestmark = pytest.mark.servers
 
@@ -24,6 +24,8 @@ def test_it_opens_offline_fits_the_screen_and_shows_users_text_as_text(browser, 
     text = {"run": HOSTILE, "host": HOSTILE, "info": {"model": HOSTILE}, "options": {HOSTILE: HOSTILE}}
     for began in (BEGAN, BEGAN + 1000):
         job_with_a_slowdown(tmp_path, HOSTILE, began, **text)
+    for path in tmp_path.iterdir():  # it was preempted, so the second launch is a restart
+        path.write_text(path.read_text().replace('"end",', '"end","ending":{"signal":"SIGTERM"},'))
     cli("summary", tmp_path, "--html", path := tmp_path / "page.html")
     page, requests, problems = browser.new_page(viewport={"width": width, "height": 740}, offline=True), [], []
     page.on("request", lambda request: requests.append(request.url))
@@ -53,3 +55,19 @@ def test_a_comparison_shows_both_ledgers_side_by_side(browser, tmp_path, width):
     assert (page.locator("script, img").count(), page.inner_text("h1")) == (0, "MFU 40.0% to 32.0%")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.locator(".pair tr:last-child td:not(.track)").all_inner_texts() == [HOSTILE, "0.0%", "20.0%", "-8.00"]
+
+
+def test_the_loss_is_drawn_and_marked_where_it_was_not_finite(browser, tmp_path):
+    file = RankFile(tmp_path).train(2, loss=4.0).train(1, loss="inf").train(3, loss=2.0).train(1, loss=1e300)
+    file.write("findings", divergence=DIVERGENCE).wait(24)  # a gradient scaler skips every step from here on
+    cli("summary", tmp_path, "--html", path := tmp_path / "page.html")
+    page = browser.new_page(offline=True)
+    page.goto(path.as_uri())
+    chart = page.locator("[aria-label='The loss']:visible")
+    (before, after), (blip, end) = (
+        [each.bounding_box() for each in chart.locator(shape).all()] for shape in ("polyline", "rect")
+    )
+    assert before["x"] < blip["x"] < after["x"] < end["x"]
+    assert end["width"] == pytest.approx(3 * blip["width"], rel=0.02)
+    assert "20" in chart.locator("text").all_text_contents()  # the one huge loss does not set the scale
+    assert "the loss was not finite" in page.inner_text("body").lower()
