@@ -15,9 +15,17 @@ if TYPE_CHECKING:
     from rich.console import Group
 
 
-def _with_mfu(path: Path) -> dict[str, Any]:
-    summary = summary_of(read(path))
-    if not summary["mfu"]:
+def _latest_run(path: Path) -> dict[str, Any]:
+    """The summary of that alone, since an earlier run in the same folder would hide a change."""
+    from ..history.launches import launches_of, runs_of
+
+    record = read(path)
+    *earlier, latest = runs_of(launches_of(record.histories))
+    if earlier:
+        record.histories = [rank for launch in latest for rank in launch.ranks.values()]
+        record.notes.append(f"It is the latest of {len(earlier) + 1} runs in {path}. The others are left out.")
+    summary = summary_of(record)
+    if not summary["mfu"] and summary["steps"] and summary["state"] != "failed":
         raise ValueError(f"{path} has no MFU to compare ({summary['unavailable'] or 'no FLOPs'})")
     return summary
 
@@ -29,6 +37,7 @@ def _render(result: dict[str, Any]) -> "Group":
     from ..history import compared
 
     return Group(
+        *(Text(clean(trouble), "bold red") for trouble in compared.troubles(result)),
         Text(clean(compared.verdict(result)), "bold"),
         Text(compared.noise(result) + "\n"),
         table(compared.figure_rows(result), "", "before", "after", figures_from=1),
@@ -41,7 +50,11 @@ def compare(
     before: Annotated[Path, typer.Argument(help="The record of the run to compare with.")],
     after: Annotated[Path, typer.Argument(help="The record of the new run.")],
     fail_below: Annotated[
-        float | None, typer.Option(help="Exit with 1 if MFU after, over MFU before, is under this ratio.")
+        float | None,
+        typer.Option(
+            help="Exit with 1 if the new run crashed or diverged, or if its MFU after warm-up, over the old run's, "
+            "is under this ratio and the change is more than noise."
+        ),
     ] = None,
     html: Html = None,
     as_json: Json = False,
@@ -50,12 +63,17 @@ def compare(
 
     Example: mfu-exporter compare runs/main runs/branch --fail-below 0.95
     """
+    from ..history import gate
     from ..history.comparison import compare
 
     if fail_below is not None and not (math.isfinite(fail_below) and 0 < fail_below <= 10):
         raise typer.BadParameter(f"it must be a ratio such as 0.95, not {fail_below:g}", param_hint="--fail-below")
-    result = compare(_with_mfu(before), _with_mfu(after))
-    result["passed"] = None if fail_below is None else result["ratio"] >= fail_below
+    result = compare(_latest_run(before), _latest_run(after))
+    result["reasons"] = gate.reasons_to_fail(result, fail_below)
+    result["passed"] = None if fail_below is None else not result["reasons"]
+    if fail_below is not None and gate.is_excused_by_noise(result, fail_below):
+        excuse = f"The ratio of {result['steady_ratio']:.4f} is under {fail_below:g}, but within the noise."
+        result["warnings"].append(f"{excuse} Longer runs would tell whether it is real.")
     if html is not None:
         from ..history.page import comparison_page_of
 
@@ -66,6 +84,7 @@ def compare(
         console().print(_render(result))
     for warning in result["warnings"]:
         print(f"warning: {clean(warning)}", file=sys.stderr)
-    if result["passed"] is False:
-        print(f"failed: the ratio of {result['ratio']:.4f} is under {fail_below:g}", file=sys.stderr)
+    for reason in result["reasons"]:
+        print(f"failed: {clean(reason)}", file=sys.stderr)
+    if result["reasons"]:
         raise typer.Exit(1)

@@ -14,7 +14,14 @@ class LedgerRow(NamedTuple):
     shares: list[float] | None
 
 
+def troubles(result: dict[str, Any]) -> list[str]:
+    runs = {"first": result["before"], "second": result["after"]}
+    return [f"The {name} run {run['trouble']}." for name, run in runs.items() if run["trouble"]]
+
+
 def verdict(result: dict[str, Any]) -> str:
+    if result["ratio"] is None:
+        return "There are no two MFUs to compare."
     change = f"MFU went from {percent(result['before']['mfu'])} to {percent(result['after']['mfu'])}"
     change += f", a ratio of {result['ratio']:.3f}."
     if result["largest_part"] is None:
@@ -40,7 +47,7 @@ def _column(figures: dict[str, Any]) -> dict[str, str]:
     return {
         "MFU": percent(figures["mfu"]),
         "after warm-up": percent(figures["steady_mfu"]),
-        "step": f"{figures['step_seconds']:.3g} s",
+        "step": "-" if figures["step_seconds"] is None else f"{figures['step_seconds']:.3g} s",
         "tokens/s": scaled(figures["tokens_per_second"]),
         "steps": f"{figures['steps']:,}",
         "training": duration(figures["training_seconds"]),

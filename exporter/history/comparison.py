@@ -4,6 +4,8 @@ import math
 from typing import Any
 
 from ..core.ledger import OUTSIDE_PARTS, Ledger, Row, aligned, in_order, summed
+from ..diagnosis.rank_evidence import quotient
+from .gate import trouble_of
 from .summary import Summary
 
 NOISE_ERRORS = 3.0  # standard errors
@@ -17,8 +19,8 @@ _FIGURES = ("run", "state", "mfu", "steady_mfu", "steps", "tokens", "training_se
 
 def _figures(summary: Summary) -> dict[str, Any]:
     seconds, tokens = summary["training_seconds"], summary["tokens"]
-    rates = {"step_seconds": seconds / summary["steps"], "tokens_per_second": tokens and tokens / seconds}
-    return {name: summary[name] for name in _FIGURES} | rates
+    rates = {"step_seconds": quotient(seconds, summary["steps"]), "tokens_per_second": quotient(tokens, seconds)}
+    return {name: summary[name] for name in _FIGURES} | rates | {"trouble": trouble_of(summary)}
 
 
 def _parts(before: Summary, after: Summary) -> dict[str, float]:
@@ -26,6 +28,8 @@ def _parts(before: Summary, after: Summary) -> dict[str, float]:
 
     A part's share of the time, over the MFU, is the time that it takes for each second of useful work at the peak.
     """
+    if not (before["mfu"] and after["mfu"]):
+        return {}
     then, now = before["time_shares"], after["time_shares"]
     gains = {part: then.get(part, 0) * after["mfu"] - now.get(part, 0) * before["mfu"] for part in then | now}
     sign = 1 if after["mfu"] >= before["mfu"] else -1
@@ -69,7 +73,8 @@ def _set_up(summary: Summary) -> dict[str, Any]:
 
 def _warnings(before: Summary, after: Summary) -> list[str]:
     pairs = {label: (before["info"].get(label), after["info"].get(label)) for label in NOT_COMPARABLE}
-    warnings = [NOT_COMPARABLE[label].format(*pair) for label, pair in pairs.items() if pair[0] != pair[1]]
+    unlike = [label for label, pair in pairs.items() if pair[0] != pair[1] and before["steps"] and after["steps"]]
+    warnings = [NOT_COMPARABLE[label].format(*pairs[label]) for label in unlike]
     peaks = before["peak_flops_per_second"], after["peak_flops_per_second"]
     if all(peaks) and not math.isclose(*peaks, rel_tol=0.001) and pairs["device"][0] == pairs["device"][1]:
         warnings.append(f"The peaks differ by a factor of {peaks[1] / peaks[0]:.3f}, which MFU follows.")
@@ -80,21 +85,22 @@ def _warnings(before: Summary, after: Summary) -> list[str]:
 
 
 def compare(before: Summary, after: Summary) -> dict[str, Any]:
-    """Both have an MFU above 0. Noise is known only of steady steps, so those are what it is set against."""
+    """Noise is known only of steady steps, so those are what it is set against."""
     errors = before["mfu_relative_error"], after["mfu_relative_error"]
     steady = after["steady_mfu"] / before["steady_mfu"] if before["steady_mfu"] and after["steady_mfu"] else None
     noise = None if None in errors or steady is None else NOISE_ERRORS * math.hypot(errors[0], steady * errors[1])
     parts, then, now = _parts(before, after), _set_up(before), _set_up(after)
+    changes = {name: [then.get(name), now.get(name)] for name in then | now if then.get(name) != now.get(name)}
     return {
         "before": _figures(before),
         "after": _figures(after),
-        "ratio": after["mfu"] / before["mfu"],
+        "ratio": after["mfu"] / before["mfu"] if before["mfu"] and after["mfu"] else None,
         "steady_ratio": steady,
         "noise": noise,
         "exceeds_noise": None if noise is None or steady is None else abs(steady - 1) > noise,
         "parts": parts,
         "ledger": _ledger(before, after),
-        "largest_part": next(iter(parts)) if after["mfu"] != before["mfu"] else None,
-        "changes": {name: [then.get(name), now.get(name)] for name in then | now if then.get(name) != now.get(name)},
+        "largest_part": next(iter(parts), None) if after["mfu"] != before["mfu"] else None,
+        "changes": changes if before["steps"] and after["steps"] else {},  # much of a set-up is found in the first step
         "warnings": _warnings(before, after),
     }

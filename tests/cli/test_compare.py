@@ -1,8 +1,10 @@
+import json
 import random
+import time
 
 import pytest
 
-from tests.support.records import PEAK, RankFile
+from tests.support.records import BEGAN, DIVERGENCE, PEAK, RankFile, failed_at_once
 
 
 def noisy(folder, seed, rows=60, **parts):
@@ -39,8 +41,8 @@ def test_runs_that_differ_by_chance_alone_are_seldom_told_apart(command, tmp_pat
 
 
 def test_the_gate(command, tmp_path):
-    RankFile(tmp_path / "a").train(5)
-    RankFile(tmp_path / "b").train(5, data=0.25)
+    RankFile(tmp_path / "a").train(5).write("end")
+    RankFile(tmp_path / "b").train(5, data=0.25).write("end")
     RankFile(tmp_path / "unknown", peak=None, unavailable="unknown_device").train(5)
     failed = command("compare", "a", "b", "--fail-below", 0.95, "--json")
     assert failed.code == 1
@@ -50,6 +52,77 @@ def test_the_gate(command, tmp_path):
     assert [command("compare", *each).code for each in passing] == [0, 0, 0]
     assert "no MFU to compare (unknown_device)" in command.error("compare", "a", "unknown", "--fail-below", 0.95)
     assert all("such as 0.95" in command.error("compare", "a", "b", "--fail-below", bad) for bad in (95, "nan", 0))
+
+
+def gate(command, least=0.95):
+    return command("compare", "a", "b", "--fail-below", least)
+
+
+@pytest.mark.parametrize(
+    ("began", "rows", "reason"),
+    [
+        (BEGAN, {"end": {"failure": "OutOfMemoryError"}}, "failed with OutOfMemoryError on rank 1 after 40 steps"),
+        (BEGAN, {}, "was killed after 40 steps"),
+        (None, {}, "has not ended"),
+        (
+            BEGAN,
+            {"findings": {"divergence": DIVERGENCE}, "end": {}},
+            "diverged (its loss became nan at step 41 on rank 1)",
+        ),
+    ],
+)
+def test_the_gate_fails_a_run_that_went_wrong_however_fast_it_was(command, tmp_path, began, rows, reason):
+    RankFile(tmp_path / "a").train(5, data=1.0).write("end")
+    files = [RankFile(tmp_path / "b", rank, 2, began or time.time() - 40).train(5) for rank in range(2)]
+    files[0].write("end")
+    for kind, fields in rows.items():
+        files[1].write(kind, **fields)
+    done, ungated = gate(command), command("compare", "a", "b")
+    assert (done.code, ungated.code) == (1, 0)
+    assert done.err.startswith(f"failed: the second run {reason}")
+    assert reason in " ".join(ungated.out.split())
+    assert command("compare", "b", "a", "--fail-below", 0.4).code == 0  # the fix of a crash must be able to pass
+
+
+def test_the_gate_passes_a_run_that_recovered_or_is_only_shorter(command, tmp_path):
+    RankFile(tmp_path / "a", warm_up=20).train(100).write("end")
+    RankFile(tmp_path / "b").train(1).write("end", failure="OSError")
+    file = RankFile(tmp_path / "b", began=BEGAN + 60, warm_up=20).train(1).write("findings", divergence=DIVERGENCE)
+    file.train(1).write("findings").write("end")
+    result = command.json("compare", "a", "b", "--fail-below", 0.95)
+    assert (result["ratio"] < 0.6, result["passed"], result["reasons"]) == (True, True, [])
+
+
+def test_noise_excuses_a_loss_and_proves_no_gain(command, tmp_path):
+    for name, first in (("a", 0.8), ("b", 1.0)):
+        file = RankFile(tmp_path / name)
+        for compute in (first, 0.5, 1.4, 0.6, 1.2):
+            file.train(1, compute=compute)
+        file.write("end")
+    done = gate(command, 0.99)
+    assert (done.code, gate(command, 1.05).code) == (0, 1)
+    assert "under 0.99, but within the noise" in done.err
+
+
+def test_an_earlier_run_in_the_folder_does_not_hide_a_change(command, tmp_path):
+    RankFile(tmp_path / "a").train(5).write("end")
+    RankFile(tmp_path / "b").train(100).write("end")
+    RankFile(tmp_path / "b", began=BEGAN + 9000).train(5, data=0.25).write("end")
+    done = gate(command)
+    assert "0.8000 is under 0.95" in done.err
+    assert "the latest of 2 runs" in done.err
+
+
+@pytest.mark.parametrize("order", ["ab", "ba", "bb"])
+def test_a_run_that_failed_before_its_first_step_is_compared_and_fails(command, tmp_path, order):
+    RankFile(tmp_path / "a").train(5).write("end")
+    failed_at_once(tmp_path / "b")
+    done = command("compare", *order, "--html", "page.html")
+    said = "run failed with OutOfMemoryError before it ended a step"
+    assert done.code == 1
+    assert all(said in text for text in (done.err, done.out, (tmp_path / "page.html").read_text()))
+    result = json.loads(command("compare", *order, "--fail-below", 0.95, "--json").out)
+    assert (result["ratio"], result["passed"], result["warnings"]) == (None, False, [])
 
 
 @pytest.mark.parametrize(
