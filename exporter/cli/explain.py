@@ -18,7 +18,7 @@ from ..diagnosis.rank_evidence import RankEvidence
 from .live_job import diagnosis_of
 from .nodes import ask_all, metrics_urls, snapshots_at
 from .output import Json, console, print_json
-from .trace_sources import traced_ranks
+from .trace_sources import hang_in, traces_and_dumps
 
 PROFILE_SECONDS, PROFILE_STEPS = 90.0, 8  # that a profile may take: these, and the time of so many steps
 QUIET_SECONDS = 30.0
@@ -126,7 +126,18 @@ def _answer(
     idle = [each["sign_seconds"].get("unexplained", 0) / sum(each["device_seconds"].values()) for each in profiles]
     if (share := max(idle, default=0)) > LEAST_UNEXPLAINED:
         notes = [*notes, f"The device idles for {share:.0%} of the profile, and the trace does not show why."]
-    return {**diagnosis_of(snapshots, ranks), **_kernels(ranks), "traces": traces, "notes": notes, "problems": problems}
+    diagnosis = diagnosis_of(snapshots, ranks) if ranks else {"findings": [], "ledger": [], "progress": None}
+    return {**diagnosis, **_kernels(ranks), "traces": traces, "notes": notes, "problems": problems}
+
+
+def _from_files(paths: list[Path]) -> dict[str, Any]:
+    ranks, dumps = traces_and_dumps(paths)
+    if not dumps:
+        return _answer([], ranks, [], [], [])
+    hang, notes = hang_in(dumps)
+    result = _answer([], ranks, [], notes, [])
+    first = [hang.as_json() | {"lost_seconds": None}] if hang else []
+    return {**result, "findings": first + result["findings"], "dumps": list(map(str, dumps.values()))}
 
 
 def _explained(paths: list[Path], addresses: list[str], profile: bool) -> dict[str, Any]:
@@ -137,7 +148,7 @@ def _explained(paths: list[Path], addresses: list[str], profile: bool) -> dict[s
             if paths[1:]:
                 raise ValueError(f"{records[0]} is a record, which goes with no other source")
             return _recorded(paths[0])
-        return _answer([], traced_ranks(paths), [], [], [])
+        return _from_files(paths)
     snapshots, room, problems = _live_ranks(addresses)
     traces: list[str] = []
     if profile:
@@ -150,7 +161,10 @@ def _explained(paths: list[Path], addresses: list[str], profile: bool) -> dict[s
 def explain(
     sources: Annotated[
         list[str] | None,
-        typer.Argument(help="A URL, host:port or port for each node of a job; a record; or traces or their folder."),
+        typer.Argument(
+            help="A URL, host:port or port for each node of a job; a record; or traces, dumps of torch's flight "
+            "recorder, or their folder."
+        ),
     ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="First have the job on this host take a profile.")] = False,
     as_json: Json = False,

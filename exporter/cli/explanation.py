@@ -68,7 +68,10 @@ def _profile(result: dict[str, Any]) -> list[RenderableType]:
 def findings_and_notes(result: dict[str, Any], width: int) -> list[RenderableType]:
     of_what = "of what is left of this run" if result.get("progress") else "of this run"
     parts = [part for finding in result["findings"] for part in _finding(finding, min(width, MAX_WIDTH), of_what)]
-    parts = [Text("lost  cause", "bold"), *parts] if parts else [Text("No finding loses 5% of the time or more.\n")]
+    nothing = "No finding loses 5% of the time or more."
+    if "dumps" in result:
+        nothing = "The dumps do not prove a hang." if result["notes"] else "The dumps show no hang."
+    parts = [Text("lost  cause", "bold"), *parts] if parts else [Text(nothing + "\n")]
     return parts + [Text(clean(note) + "\n", "yellow") for note in result["notes"]]
 
 
@@ -78,7 +81,7 @@ def render(result: dict[str, Any], width: int) -> Group:
         parts += [ledger_bars(result["ledger"]), Text()]
     if result["device_seconds"]:
         parts += _profile(result)
-    else:
+    elif "dumps" not in result:
         parts.append(Text("For the kernels, run this on one of the job's hosts with --profile.", "dim"))
     parts += [Text(clean(f"Trace for Perfetto: {path}"), "dim") for path in result["traces"]]
     return Group(*parts, *(Text(clean(problem), "red") for problem in result["problems"]))

@@ -1,0 +1,1 @@
+"""Naming a hang's culprits from the dumps of torch's flight recorder."""
