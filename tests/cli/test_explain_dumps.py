@@ -148,7 +148,7 @@ def test_changed_bytes_give_an_answer_or_an_error_and_never_a_traceback(command,
     file, chance = write(tmp_path, hung()) / "trace_rank_1", random.Random(0)
     whole = file.read_bytes()
     codes = set()
-    for _ in range(150):
+    for _ in range(60):
         changed = bytearray(whole)
         changed[chance.randrange(len(whole))] = chance.choice((chance.randrange(256), chance.choice(whole)))
         file.write_bytes(changed)

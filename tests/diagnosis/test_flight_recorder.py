@@ -94,12 +94,12 @@ def test_two_faults_blame_no_third_rank(judged, seed):
     assert set(hang.ranks) <= set(ranks)
 
 
-def test_a_replica_that_runs_out_of_batches_is_blamed_whole(judged):
+def test_several_ranks_in_a_barrier_may_only_be_early_and_are_not_blamed(judged):
     calls = programs(data=4, tensor=2)
     for rank in (2, 3):
         del calls[rank][:4]
     hang, _ = judged(Model(calls).dumps())
-    assert (hang.ranks, hang.location) == ([2, 3], "train.py:50 step")
+    assert hang.ranks is None
 
 
 def test_an_all_to_all_may_have_uneven_sizes(judged):

@@ -1,5 +1,6 @@
 """Which ranks a job's dumps single out. Each test gives a verdict or leaves it to the next, the surest first."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
@@ -95,11 +96,11 @@ def _is_news_to(others: Iterable[int], calls: dict[int, Call], job: Job) -> bool
         if call.number is not None:
             since[call.group] = min(call.number, since.get(call.group, call.number))
             known.add((call.group, call.operation, call.data, call.location))
-    return bool(known) and all(
+    return all(
         any(
             (each.group, each.operation, each.data, each.location) not in known
             for each in job.dumps[rank].calls
-            if each.group is call.group and (each.number or 0) > since.get(each.group, 0)
+            if each.group is call.group and (each.number or 0) > since.get(each.group, math.inf)
         )
         for rank, call in calls.items()
     )
