@@ -105,8 +105,16 @@ def test_several_ranks_in_a_barrier_may_only_be_early_and_are_not_blamed(judged)
 def test_an_all_to_all_may_have_uneven_sizes(judged):
     calls = {rank: [Op(WORLD, "alltoall_base")] * (3 - (rank == 1)) for rank in WORLD}
     dumps = Model(calls).dumps()
-    dumps[2]["entries"][0]["input_sizes"] = [[3]]
+    dumps[2]["entries"][-1]["input_sizes"] = [[3]]
     assert judged(dumps)[0].ranks == [1]
+
+
+def test_a_difference_that_every_rank_got_past_is_not_the_cause(judged):
+    calls = programs()
+    del calls[3][5:]
+    dumps = Model(calls).dumps()
+    dumps[0]["entries"][0]["input_dtypes"] = ["Int"]
+    assert judged(dumps)[0].ranks == [3]
 
 
 def test_a_healthy_job_has_no_hang(judged):

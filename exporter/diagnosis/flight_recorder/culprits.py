@@ -51,12 +51,15 @@ def _odd_ones(kinds: dict[int, object]) -> list[int]:
 
 
 def _mismatched(job: Job) -> Finding | None:
-    """Only a group's first mismatch counts, since the later ones follow from it."""
+    """Only a group's first mismatch counts, since the later ones follow from it. One that all got past does not."""
     waited = {wait.call.group for waits in job.waits.values() for wait in waits}
     firsts: dict[Group, dict[int, Call]] = {}
     for (group, number), calls in sorted(job.collectives.items(), key=lambda each: each[0][1]):
-        has_failed = number == job.fewest[group] and any(call.state is State.RETURNED for call in calls.values())
-        if (group in waited or has_failed) and len({(call.operation, call.data) for call in calls.values()}) > 1:
+        may_have_failed = group in waited or any(call.state is State.RETURNED for call in calls.values())
+        is_live = any(call.is_unfinished for call in calls.values()) or (
+            number >= job.fewest[group] and may_have_failed
+        )
+        if is_live and len({(call.operation, call.data) for call in calls.values()}) > 1:
             firsts.setdefault(group, calls)
     culprits: dict[int, Call] = {}
     evidence = ""

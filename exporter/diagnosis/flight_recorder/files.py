@@ -24,7 +24,7 @@ def is_dump(path: Path) -> bool:
     if is_pickle(head):
         return not ending or any(key in head for key in (b"pg_config", b"pg_status", b"collective_seq_id"))
     text = head.decode(json.detect_encoding(head), "replace").lstrip()
-    if not text.startswith("{") or '"distributedInfo"' in text or ending not in ("", ".json"):
+    if not text.startswith("{") or '"distributedInfo"' in text or ending.lower() not in ("", ".json"):
         return False  # a profiler's trace has a pg_config too, and a log may quote one
     return any(key in text for key in ('"pg_config"', '"pg_status"', '"collective_seq_id"'))
 
