@@ -131,8 +131,9 @@ BAD = [
         "lightning_preempted",
         "start",
         SIGTERM,
-        codes=(143,),
-        report="https://github.com/Lightning-AI/pytorch-lightning/pull/21623",
+        codes=(0,),
+        shows="Received SIGTERM",
+        report="https://github.com/Lightning-AI/pytorch-lightning/issues/19916",
     ),
     stopped(
         "terminal_closed",

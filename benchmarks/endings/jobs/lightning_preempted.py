@@ -1,4 +1,4 @@
-"""Lightning takes SIGTERM with its own handler, ends the batch, and raises a kind of SystemExit."""
+"""Lightning takes SIGTERM with its own handler, ends the batch, and exits with 0."""
 
 import torch
 from common import cue, lightning_module, lightning_trainer, tokens
