@@ -38,6 +38,12 @@ FAULTS = {
 }
 
 
+def settle():
+    """Gloo marks a call as finished a moment after it has returned."""
+    while b'"retired":false' in c10d._dump_fr_trace_json():
+        time.sleep(0.02)
+
+
 def run(folder, fault, rank):
     folder.mkdir(exist_ok=True)
     store = dist.FileStore(f"{folder}.store", RANKS)
@@ -45,6 +51,7 @@ def run(folder, fault, rank):
     group = dist.new_group()
     step(group)
     step(group)
+    settle()
     if fault == "timed_out":
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
     if (call := FAULTS[fault][rank]) is not None:
@@ -59,8 +66,8 @@ def run(folder, fault, rank):
             time.sleep(0.02)
         if fault in ("healthy", "timed_out"):
             caller.join()
-    while fault == "healthy" and b'"retired":false' in c10d._dump_fr_trace_json():
-        time.sleep(0.02)
+    if fault == "healthy":
+        settle()
     (folder / f"trace_{rank}").write_bytes(c10d._dump_fr_trace())
     Path(f"{folder}_json").mkdir(exist_ok=True)
     Path(f"{folder}_json/trace_{rank}.json").write_bytes(c10d._dump_fr_trace_json())
