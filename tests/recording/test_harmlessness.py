@@ -4,6 +4,7 @@ import inspect
 import io
 import pickle
 import threading
+import traceback
 import warnings
 import weakref
 
@@ -259,3 +260,19 @@ def test_short_steps_do_not_pile_up_when_nobody_scrapes(with_loader):
         longest = max(longest, len(agent._accountant.marks))
     assert longest < 1.25 * MAX_QUEUED_MARKS
     assert agent.snapshot().steps == len(batches)
+
+
+def test_an_error_in_a_measured_forward_has_only_the_programs_own_lines():
+    def own_lines():
+        with pytest.raises(RuntimeError) as caught:
+            model(torch.ones(2, 3))
+        return [each.name for each in traceback.extract_tb(caught.tb) if each.filename == __file__]
+
+    class Model(torch.nn.Linear):
+        def forward(self, rows):
+            return torch.mm(rows, self.weight)
+
+    model = Model(4, 4)
+    plain = own_lines()
+    exporter.start(model)
+    assert own_lines() == plain == ["own_lines", "forward"]
