@@ -24,7 +24,7 @@ from .trainings import TrainingRecorder
 FIRST_PASSES = 2  # that the first step is expected to have
 _SAME = 1e-3  # the relative difference of two sums of one loss
 
-_value_on_host = private_api.unobserved(Tensor.tolist)
+_value_on_host: Callable[[Tensor], Any] = private_api.unobserved(Tensor.tolist)
 
 
 @dataclass(slots=True)
