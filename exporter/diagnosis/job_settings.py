@@ -51,7 +51,9 @@ class _Looks:
         if not recorder.setup.uncompiled:
             return None
         code = _running(recorder.setup.uncompiled, recorder.phases.thread)
-        self._uncompiled.append(None if code is None else location_in(code, code.co_firstlineno, code.co_name))
+        self._uncompiled.append(
+            None if code is None else location_in(code.co_filename, code.co_firstlineno, code.co_name)
+        )
         hits = Counter(filter(None, self._uncompiled))
         if len(self._uncompiled) < LEAST_LOOKS or hits.total() < LEAST_HITS:
             return None

@@ -6,9 +6,9 @@ import re
 import sysconfig
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
-from types import CodeType, FrameType
+from types import FrameType
 from typing import NamedTuple
 
 from ..adapters import ADAPTERS
@@ -22,6 +22,7 @@ _PACKAGE = __name__.partition(".")[0]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_|<resume in )+(.*?)(?:(?:_at_\d+)+|>+)")  # after a graph break
+_PRINTED_LINE = re.compile(r'^  File "(.+)", line (\d+), in (\S+)$', re.MULTILINE)
 _NAMELESS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>", "<lambda>")
 _TRAINERS = {patch.module.partition(".")[0] for adapter in ADAPTERS for patch in adapter.patches}
 _COLLECTORS = frozenset(("collect",))
@@ -73,19 +74,19 @@ def _origin_of(frame: FrameType) -> Origin:
     return Origin.RUNTIME if path.startswith(_STANDARD_LIBRARY) else Origin.OWN
 
 
-def location_in(code: CodeType, line: int, name: str) -> str:
+def location_in(path: str, line: int, name: str) -> str:
     function = resumed[1] if (resumed := _RESUMED.fullmatch(name)) else name
-    location = f"{os.path.basename(code.co_filename)[:MAX_NAME_LENGTH]}:{line} {function[:MAX_NAME_LENGTH]}"
+    location = f"{os.path.basename(path)[:MAX_NAME_LENGTH]}:{line} {function[:MAX_NAME_LENGTH]}"
     return location.encode(errors="replace").decode()
 
 
-def _location_of(frame: FrameType) -> str:
+def _location_of(frame: FrameType, line: int | None = None) -> str:
     code = frame.f_code
     name = code.co_name
     if name in _NAMELESS:  # which is known by the function that it is written in
         outer = (each.f_code for each, _ in traceback.walk_stack(frame) if each.f_code.co_filename == code.co_filename)
         name = next((each.co_name for each in outer if each.co_name not in _NAMELESS), name)
-    return location_in(code, frame.f_lineno or code.co_firstlineno, name)
+    return location_in(code.co_filename, line or frame.f_lineno or code.co_firstlineno, name)
 
 
 def _calls(frame: FrameType, functions: frozenset[str]) -> bool:
@@ -193,3 +194,29 @@ def stack_text(thread: int, in_backward: bool) -> str:
     stack = traceback.StackSummary.extract(iter(lines[MAX_LOGGED_FRAMES::-1]), lookup_lines=False)
     del lines
     return "".join(stack.format()).rstrip()
+
+
+def locations_in(lines: Sequence[tuple[FrameType, int]]) -> tuple[str | None, str | None]:
+    """Of a traceback: the innermost line of the user's own code, and inside that the innermost of a library."""
+    library = None
+    for frame, line in reversed(lines):
+        origin = _origin_of(frame)
+        if origin is Origin.OWN:
+            return _location_of(frame, line), library
+        if origin is Origin.LIBRARY:
+            library = library or _location_of(frame, line)
+    return None, library
+
+
+def error_and_line(error: BaseException, names_lines: bool) -> str:
+    """As in "KeyError from train.py:12 load"."""
+    own, library = locations_in(list(traceback.walk_tb(error.__traceback__))) if names_lines else (None, None)
+    return type(error).__name__ + (f" from {own or library}" if own or library else "")
+
+
+def own_location_in(text: str) -> str | None:
+    """The same for a traceback that has been printed, as that of a loader's worker is."""
+    for path, line, name in reversed(_PRINTED_LINE.findall(text)):
+        if not (_INSTALLED.search(path) or path.startswith((_STANDARD_LIBRARY, "<"))):
+            return location_in(path, line, name)
+    return None
