@@ -17,11 +17,11 @@ WITHDRAWN = "withdrawn"  # the last word of a stand-in that makes room for the a
 STEP_BUCKETS_SECONDS = (0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 256.0)
 
 
-def ending(failure: str | None) -> dict[str, Any]:
+def ending(failure: str | None, details: Ending | None = None) -> dict[str, Any]:
     """The fields of a snapshot that change as its run ends now."""
     if failure is None:
-        return {"state": "finished"}
-    return {"state": "failed", "failure": failure, "failure_timestamp": time()}
+        return {"state": "finished", "ending": details}
+    return {"state": "failed", "failure": failure, "failure_timestamp": time(), "ending": details}
 
 
 def _live(**default: Any) -> Any:
