@@ -26,3 +26,5 @@ class Stall(_Always, total=False):
     """Training has stopped making progress, and nothing works towards it."""
 
     loader: LoaderWait
+    is_routine: bool  # it is in the model or in a trainer's own code, where ranks wait in any step
+    handling: str  # an exception that it has caught, or is cleaning up after

@@ -50,6 +50,7 @@ class Look:
     is_in_new_call: bool  # of a module, which no earlier look has seen
     loader: LoaderWait | None
     collectives: dict[str, int]
+    is_in_model: bool = False
 
     @classmethod
     def at(cls, thread: int, sample: StackSample, has_device: bool, collectives: dict[str, int]) -> "Look":
@@ -61,7 +62,9 @@ class Look:
             sample = sample._replace(activity=AWAITING_RANKS)
         is_in_debugger = any(line[:2] in _PROMPTS for line in lines)
         loader = loader_wait(frame for frame, _ in stack)
-        return cls(thread, sample, has_device, place, is_in_debugger, _is_in_new_call(stack), loader, collectives)
+        is_in_model = any(frame.f_globals.get("__name__") in (_MODULES, "torch.autograd") for frame, _ in stack)
+        is_new = _is_in_new_call(stack)
+        return cls(thread, sample, has_device, place, is_in_debugger, is_new, loader, collectives, is_in_model)
 
 
 class _Count(NamedTuple):

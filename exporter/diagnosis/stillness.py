@@ -4,15 +4,24 @@ from collections.abc import Callable
 from time import perf_counter
 
 from ..core.stall import Stall
+from ..runtime.frames import handled_in
 from .signs_of_life import Look, SignsOfLife
+from .stacks import StackSample, error_and_line
 
 LOOKS = 6  # in the grace. No one review counts for longer than such a part of it, and none looks before that is over
+
+
+def _own_line(sample: StackSample) -> str | None:
+    return sample.own or sample.library
 
 
 class Stillness:
     """Two clocks that stop while the process is suspended: since the last progress, and since the last sign of life."""
 
-    def __init__(self, grace_seconds: float, names_lines: bool) -> None:
+    def __init__(
+        self, grace_seconds: float, names_lines: bool, location_of: Callable[[StackSample], str | None] = _own_line
+    ) -> None:
+        self._location_of = location_of
         self._grace_seconds, self._names_lines = grace_seconds, names_lines
         self._reviewed_at = perf_counter()
         self._quiet_seconds = self._still_seconds = 0.0
@@ -42,13 +51,17 @@ class Stillness:
     def _stall(self, look: Look) -> Stall:
         sample = look.sample
         # Under a trainer, the user's own line is only the call that began all of training.
-        location = (sample.library or sample.own) if look.loader else (sample.own or sample.library)
+        location = (sample.library or sample.own) if look.loader else self._location_of(sample)
         stall = Stall(
             seconds=self._still_seconds,
             location=location if self._names_lines else None,
             activity=sample.activity,
             collectives=look.collectives,
         )
+        if look.is_in_model or location != sample.own:
+            stall["is_routine"] = True
+        if (error := handled_in(look.thread)) is not None:
+            stall["handling"] = error_and_line(error, self._names_lines)
         if look.loader is not None:
             stall["loader"] = look.loader
         return stall
