@@ -43,6 +43,11 @@ def how_counted(info: Mapping[str, str]) -> str:
     return f"{convention} convention, FLOPs: {flops}, peak: {peak}"
 
 
+def run_title(run: str, info: Mapping[str, str]) -> str:
+    model = info.get("model")
+    return f"run {run}" + f" ({model})" * bool(model)
+
+
 def rank_list(numbers: list[int]) -> str:
     """As in "ranks 0-3, 7"."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0])]

@@ -4,12 +4,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ..core.ledger import function_of
-from . import blame, hangs
+from . import blame
 from .advice import advice_for
 from .finding import LEAST_LOST, Finding
 from .ledger_findings import ledger_findings, rows_of
 from .rank_evidence import RankEvidence
-from .rules import by_rules
+from .rules import by_rules, memory_growth
+from .verdict import verdict_of
 
 MAX_EXPORTED = 3
 HOST_CAUSES = ("slowdown", "host_work", "garbage_collection", "gil")
@@ -77,9 +78,14 @@ def _advised(finding: Finding, ranks: list[RankEvidence]) -> Finding:
 
 
 def findings_of(ranks: list[RankEvidence]) -> list[Finding]:
-    """`ranks` are some or all of one run's. In a hang nothing else matters."""
-    if hang := hangs.hang(ranks):
-        return [_advised(hang, ranks)]
+    """`ranks` are some or all of one run's. In a run that no longer trains, nothing else matters."""
+    fatal = verdict_of(ranks).finding
+    if fatal is None:
+        return _losses_of_time(ranks) + memory_growth(ranks)
+    return [fatal, *_losses_of_time(ranks)] if fatal.cause == "diverged" else [fatal]
+
+
+def _losses_of_time(ranks: list[RankEvidence]) -> list[Finding]:
     findings = ledger_findings(ranks)
     if slowdown := blame.slowdown(ranks):
         grown = {line for rank in ranks if rank.slowdown for line in rank.slowdown["hotspots"]}
@@ -98,7 +104,9 @@ def findings_of(ranks: list[RankEvidence]) -> list[Finding]:
 
 def own_shares(rank: RankEvidence) -> dict[str, float]:
     """The largest findings that one rank can be sure of by itself, by cause."""
-    own = [each for each in findings_of([rank]) if each.ranks and each.cause != "exposed_communication"]
+    own = [
+        each for each in findings_of([rank]) if each.ranks and each.lost_ratio and each.cause != "exposed_communication"
+    ]
     shares: dict[str, float] = {}
     for finding in own:
         shares[finding.cause] = min(1.0, shares.get(finding.cause, 0.0) + finding.lost_ratio)

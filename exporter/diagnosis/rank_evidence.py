@@ -3,13 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from time import time
 
+from ..core.divergence import Divergence
+from ..core.ending import Ending
 from ..core.evidence import ComparedStep, Slowdown
 from ..core.job_settings import JobSettings
 from ..core.ledger import Ledger, by_part, restored, shares_of
-from ..core.memory import MemoryGrowth
+from ..core.memory import HostMemory, MemoryGrowth
 from ..core.profile import Profile
-from ..core.snapshot import Snapshot, memory_capacity
+from ..core.snapshot import ENDED_STATES, Snapshot, memory_capacity
 from ..core.stall import Stall
 
 NORMAL_THROTTLING = "power_cap"
@@ -41,6 +44,15 @@ class RankEvidence:
     device_peak_flops_per_second: float | None = None  # of one device
     hfu: float | None = None
 
+    host: str = ""
+    step_number: int | None = None
+    heard_at: float = 0.0  # when it failed, or was last known to run
+    failure: str | None = None
+    message: str | None = None  # of its exception, which only its own log and record have
+    ending: Ending = field(default_factory=Ending)
+    divergence: Divergence | None = None
+    host_memory: HostMemory | None = None
+
     @cached_property
     def shares(self) -> Ledger:
         return shares_of(self.ledger)
@@ -53,14 +65,14 @@ class RankEvidence:
     @classmethod
     def of(cls, snapshot: Snapshot) -> "RankEvidence":
         evidence = snapshot.evidence
-        recent = evidence.get("recent")
+        recent, ending = evidence.get("recent"), snapshot.ending or {}
         return cls(
             snapshot.rank,
             snapshot.world_size,
             snapshot.state,
             is_heard=bool(evidence),
             slowdown=evidence.get("slowdown"),
-            stall=evidence.get("stall"),
+            stall=ending.get("stall") if snapshot.state in ENDED_STATES else evidence.get("stall"),
             profile=evidence.get("profile"),
             memory_growth=evidence.get("memory_growth"),
             ledger=restored(recent["ledger"]) if recent else {},
@@ -74,6 +86,13 @@ class RankEvidence:
             dtype=snapshot.info.get("dtype", ""),
             device_peak_flops_per_second=quotient(snapshot.peak_flops_per_second, snapshot.devices or 1),
             hfu=snapshot.hfu,
+            host=snapshot.host,
+            step_number=snapshot.step_number,
+            heard_at=snapshot.failure_timestamp or time(),
+            failure=snapshot.failure,
+            ending=ending,
+            divergence=snapshot.divergence,
+            host_memory=snapshot.host_memory,
         )
 
 
