@@ -49,6 +49,7 @@ def _unanswering(heard: list[RankEvidence], room: int) -> list[RankEvidence]:
 def _recorded(path: Path) -> dict[str, Any]:
     from ..history.causes import evidence_of
     from ..history.launches import by_rank, launches_of
+    from ..history.sentences import unlisted_verdict
     from .summary import read, summary_of
 
     record = read(path)
@@ -58,7 +59,13 @@ def _recorded(path: Path) -> dict[str, Any]:
     traces = [str(folder / name) for name in names if os.path.isfile(folder / name)]
     kernels = _kernels(list(map(evidence_of, ranks)))
     diagnosis = {"findings": summary["findings"], "ledger": summary["ledger"], "progress": None}
-    return {**diagnosis, **kernels, "traces": traces, "notes": summary["notes"], "problems": []}
+    return {
+        **diagnosis,
+        **kernels,
+        "traces": traces,
+        "notes": unlisted_verdict(summary) + summary["notes"],
+        "problems": [],
+    }
 
 
 def _profiled(ranks: list[Snapshot]) -> tuple[list[Snapshot], list[str], list[str]]:

@@ -29,9 +29,11 @@ def diagnosis_of(snapshots: list[Snapshot], ranks: list[RankEvidence]) -> dict[s
     left = progress and progress["seconds_left"]
     listed = [each.as_json() | {"lost_seconds": each.lost_ratio * left if left else None} for each in findings]
     startup = mean_of([restored(each.evidence["startup"]) for each in snapshots if "startup" in each.evidence])
-    if snapshots and not any(each.cause == "hang" for each in findings):  # it is over, so it comes last
+    if snapshots and all(each.lost_ratio < 1 for each in findings):  # it is over, so it comes last
         tallies = snapshots[0].tallies
         trained = tallies["all"]["seconds"] - tallies["warm_up"]["seconds"] if "warm_up" in tallies else 0.0
-        listed += [each.as_json() | {"lost_seconds": None} for each in outside_finding("startup", startup, trained)]
+        listed += [
+            each.as_json() | {"lost_seconds": None} for each in outside_finding("startup", startup, trained, ranks)
+        ]
     ledger = job_ledger(ranks, is_of_same_time=False)
     return {"findings": listed, "ledger": rows_as_json(ledger or startup), "progress": progress}

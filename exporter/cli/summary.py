@@ -53,7 +53,7 @@ def _render(result: dict[str, Any], width: int) -> "Group":
         ledger_bars(result["ledger"]),
         Text(),
         *drop_table,
-        *findings_and_notes(result, width),
+        *findings_and_notes(result | {"notes": sentences.unlisted_verdict(result) + result["notes"]}, width),
     )
 
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from ..core.ledger import Ledger, Row, aligned, function_of
 from ..core.parts import PARTS, STARTUP_TITLES
 from ..core.words import duration
-from .advice import ADVICE
+from .advice import advice_for
 from .finding import LEAST_LOST, Finding, is_whole_job, loss_of, numbers_of
 from .rank_evidence import RankEvidence
 from .waits import WaitKinds, kinds_of, waiting_share
@@ -109,7 +109,7 @@ def ledger_findings(ranks: list[RankEvidence]) -> list[Finding]:
     return findings if kinds is None else _with_waits(findings, kinds, ranks)
 
 
-def outside_finding(part: str, ledger: Ledger, training_seconds: float) -> list[Finding]:
+def outside_finding(part: str, ledger: Ledger, training_seconds: float, ranks: list[RankEvidence]) -> list[Finding]:
     """For start-up, or the time after the last step, as a share of itself and the training together."""
     rows = {row: seconds for row, seconds in ledger.items() if row.part == part}
     seconds = sum(rows.values())
@@ -120,7 +120,7 @@ def outside_finding(part: str, ledger: Ledger, training_seconds: float) -> list[
     if largest.detail in STARTUP_TITLES:
         evidence += f" Its largest part, {duration(rows[largest])}, is {STARTUP_TITLES[largest.detail]}."
     location = largest.location if rows[largest] > seconds / 3 else None
-    return [Finding(part, None, lost, evidence, location, own_advice=ADVICE[part])]
+    return [Finding(part, None, lost, evidence, location, own_advice=advice_for(part, ranks))]
 
 
 def rows_of(incident: Finding, findings: list[Finding], lines: Collection[str]) -> list[Finding]:

@@ -146,24 +146,29 @@ def _over_the_run(incidents: list[Incident], seconds: float) -> Iterator[Finding
             yield replace(worst.finding, lost_ratio=min(1.0, lost / seconds), evidence=evidence)
 
 
-def causes_of(launches: list[Launch], incidents: list[Incident], restart_seconds: float) -> list[Finding]:
-    """Largest first, as shares of the training after the warm-up. Other time is set against itself and the training."""
+def causes_of(
+    launches: list[Launch], incidents: list[Incident], restart_seconds: float, last: Finding | None
+) -> list[Finding]:
+    """`last` is how the job went wrong in the end, and comes first. The others follow, largest first.
+
+    They are shares of the training after the warm-up. Other time is set against itself and the training.
+    """
     ranks = by_rank(launches)
     training_seconds = sum(launch.seconds for launch in launches) or 1e-9
     steady_seconds = sum(launch.first.steady["seconds"] for launch in launches)
-    stuck = [each.finding for each in incidents if each.ended_launch and each.is_final]
     fatal = [each for each in incidents if each.ended_launch and not each.is_final]
-    findings = findings_of(list(map(evidence_of, ranks.values())))
+    evidences = list(map(evidence_of, ranks.values()))
+    findings = findings_of(evidences)
     findings += [each for each in _seen_on_the_way(ranks) if all(each.cause != other.cause for other in findings)]
     for incident in _over_the_run([each for each in incidents if not each.ended_launch], steady_seconds or 1e-9):
         findings = with_incident(incident, findings)
     if steady_seconds:  # or else there is no training to set the other time against
-        findings += outside_finding("startup", outside_ledger(launches), steady_seconds)
-    if steady_seconds and not stuck:
-        findings += outside_finding("ending", outside_ledger(launches[-1:]), steady_seconds)
+        findings += outside_finding("startup", outside_ledger(launches), steady_seconds, evidences)
+    if steady_seconds and not (last and last.cause == "hang"):
+        findings += outside_finding("ending", outside_ledger(launches[-1:]), steady_seconds, evidences)
     wall, down = training_seconds + restart_seconds, restart_seconds - sum(each.lost_seconds for each in fatal)
     findings += _over_the_run(fatal, wall)
     if (lost := down / wall) >= LEAST_LOST and any(launch.steps for launch in launches):
         evidence = f"The job was down for {duration(down)} between its launches."
         findings.append(Finding("restarts", None, lost, evidence, own_advice=RESTART_ADVICE))
-    return stuck + sorted(findings, key=lambda finding: -finding.lost_ratio)
+    return ([last] if last else []) + sorted(findings, key=lambda finding: -finding.lost_ratio)

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from ..core.snapshot import Snapshot
 from ..core.words import LEDGER_HEADING, clean, duration, percent, rank_list, shown_rows
+from ..diagnosis.verdict import GOOD_KINDS, detail_lines
 from ..runtime import local_socket
 from ..runtime.identity import Identity, ranks_on_this_host
 from ..runtime.stderr import say
@@ -27,18 +28,23 @@ def _scope(numbers: list[int], world_size: int) -> str:
     return f"only {rank_list(numbers)} of {world_size}, on this host, in this launch"
 
 
-def closing_lines(ranks: list[Snapshot], settings: Settings) -> list[str]:
+def closing_lines(ranks: list[Snapshot], settings: Settings, has_said_verdict: bool = False) -> list[str]:
     summary = summarise(list(map(RankHistory.of_snapshot, ranks)))
     rows = [(title, share) for title, share, _ in shown_rows(summary["ledger"]) if share and share >= LEAST_PART]
     startup = sum(row["seconds"] for row in summary["ledger"] if row["part"] == "startup")
     parts = [f"{title} {percent(share)}" for title, share in rows] + [f"start-up {duration(startup)}"]
     scope = _scope(sorted(rank.rank for rank in ranks), ranks[0].world_size)
+    verdict = summary["verdict"]
+    is_good = verdict["kind"] in GOOD_KINDS and not has_said_verdict
+    title = sentences.title(summary)
+    opening = [f"{title} {sentences.fate(summary)}. These figures cover {scope}."]
+    opening += detail_lines(verdict["evidence"], verdict["advice"])
     lines = [
-        f"{sentences.title(summary)} {sentences.fate(summary)}. These figures cover {scope}.",
+        *([f"the figures of {title} cover {scope}."] if has_said_verdict else opening),
         f"  {sentences.verdict(summary)} ({sentences.method(summary)})",
         f"  {sentences.totals(summary)}",
         f"  {LEDGER_HEADING}: " + "; ".join(parts),
-        f"  top finding: {sentences.top_finding(summary)}",
+        *[f"  top finding: {sentences.top_finding(summary)}"] * is_good,
         *(f"  {note}" for note in summary["notes"] if not note.startswith(LACKING)),  # which the first line says
     ]
     if settings.record is not None and not ranks[0].run_number:
@@ -67,12 +73,12 @@ class ClosingSummary:
         if self._settings.summary and last.rank == 0 and last.steps:
             say("\n".join(closing_lines([last], self._settings)))
 
-    def end(self, last: Snapshot) -> None:
+    def end(self, last: Snapshot, has_said_verdict: bool) -> None:
         try:
             if self._is_over or not last.steps:
                 return
             if last.rank == 0:
-                say("\n".join(closing_lines([last, *self._peers(last)], self._settings)))
+                say("\n".join(closing_lines([last, *self._peers(last)], self._settings, has_said_verdict)))
             elif self._address is not None and (channel := local_socket.follow(self._address)) is not None:
                 with channel:
                     local_socket.send(vars(last), channel)

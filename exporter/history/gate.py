@@ -3,22 +3,15 @@
 from typing import Any
 
 from .launches import SILENT_SECONDS
-from .sentences import counted, fate
+from .sentences import fate
 from .summary import Summary
 
 
 def trouble_of(summary: Summary) -> str | None:
     """To follow "the run". It is None if the last launch ended well, with a finite loss."""
-    troubles = []
-    if divergence := summary["launches"][-1]["divergence"]:
-        where = f" on rank {divergence['rank']}" if summary["world_size"] > 1 else ""
-        troubles.append(f"diverged (its loss became {divergence['value']} at step {divergence['step']:,}{where})")
-    steps = f"after {counted(summary['steps'], 'step')}" if summary["steps"] else "before it ended a step"
-    if summary["state"] == "running":
-        troubles.append(f"has not ended: it is still running, or was killed in the last {SILENT_SECONDS:.0f} s")
-    elif summary["state"] != "finished":
-        troubles.append(f"{fate(summary)} {steps}")
-    return " and ".join(troubles) or None
+    if summary["verdict"]["kind"] == "running":
+        return f"has not ended: it is still running, or was killed in the last {SILENT_SECONDS:.0f} s"
+    return None if summary["state"] == "finished" and summary["verdict"]["kind"] != "diverged" else fate(summary)
 
 
 def _judged_ratio(result: dict[str, Any]) -> float | None:

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from ..core.words import PART_NAMES, duration, how_counted, percent, scaled, whereabouts
+from ..core.words import PART_NAMES, duration, how_counted, percent, run_title, scaled, whereabouts
 from .summary import Summary
 
 DROP_HEADINGS = ("drop after", "lasted", "lost", "cause")
@@ -15,18 +15,22 @@ def counted(count: int, thing: str) -> str:
 
 
 def title(summary: Summary) -> str:
-    model = summary["info"].get("model")
-    return f"run {summary['run']}" + f" ({model})" * bool(model)
+    return run_title(summary["run"], summary["info"])
 
 
 def fate(summary: Summary) -> str:
-    last = summary["launches"][-1]
-    if last["state"] == "failed":
-        where = f" on rank {last['failed_rank']}" if summary["world_size"] > 1 else ""
-        return f"failed with {last['failure']}{where}"
-    if last["state"] == "running":
-        return f"is running, or was {duration(max(0.0, time.time() - last['last_written']))} ago"
-    return "was killed" if last["state"] == "killed" else "finished"
+    if summary["verdict"]["kind"] == "running":
+        written_at = summary["launches"][-1]["last_written"]
+        return f"is running, or was {duration(max(0.0, time.time() - written_at))} ago"
+    return str(summary["verdict"]["text"])
+
+
+def unlisted_verdict(summary: Summary) -> list[str]:
+    """For an end that is neither good nor a finding, such as a cancellation."""
+    end = summary["verdict"]
+    if end["kind"] not in ("killed", "stopped") or any(each["cause"] == "killed" for each in summary["findings"]):
+        return []
+    return [f"The run {end['text']}. {end['evidence']}".strip()]
 
 
 def _mfu(share: float) -> str:
@@ -69,7 +73,7 @@ def culprit(finding: dict[str, Any]) -> str:
 
 def cost(finding: dict[str, Any]) -> str:
     lost = finding["lost_ratio"]
-    return f"{culprit(finding)} ({lost:.0%} of the time)" if lost < 1 else culprit(finding)
+    return f"{culprit(finding)} ({lost:.0%} of the time)" if 0 < lost < 1 else culprit(finding)
 
 
 def top_finding(summary: Summary) -> str:

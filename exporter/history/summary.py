@@ -14,6 +14,7 @@ from .causes import Incident, causes_of, evidence_of, incidents_of
 from .launches import Launch, by_rank, launches_of, runs_of
 from .ledgers import outside_ledger
 from .rank_history import RankHistory, Tally, added
+from .verdicts import exit_code_of, verdict_on
 
 Summary = dict[str, Any]
 MAX_DROPS, MAX_NAMES = 8, 6
@@ -170,12 +171,14 @@ def summarise(histories: list[RankHistory]) -> Summary:
     between, is_partial = sum(max(0.0, gap) for gap in gaps), any(each.is_partly_rated for each in histories)
     stretches, mfu = course.stretches_of(launches), shares.mfu_of(total)
     incidents = incidents_of(launches, stretches)
-    ledger = _ledger(launches)
+    ledger, verdict = _ledger(launches), verdict_on(launches[-1])
     steady_seconds = sum(launch.first.steady["seconds"] for launch in launches)
     is_estimate = any(each.setup.info.get("flops_source") == "estimate" for each in histories)
     return {
         "run": last.run,
         "state": launches[-1].state(is_last=True),
+        "exit_code": exit_code_of(launches[-1], verdict),
+        "verdict": verdict.as_json(),
         "mfu": mfu,
         "unavailable": None if mfu is not None else last.unavailable or ("unknown" if total["steps"] else "no_steps"),
         "steady_mfu": shares.mfu_of(steady),
@@ -199,7 +202,8 @@ def summarise(histories: list[RankHistory]) -> Summary:
         "time_shares": shares.time_shares(total, steady),
         "ledger": rows_as_json(ledger),
         "findings": [
-            _finding(each, steady_seconds, training + between) for each in causes_of(launches, incidents, between)
+            _finding(each, steady_seconds, training + between)
+            for each in causes_of(launches, incidents, between, verdict.finding)
         ],
         "drops": _drops(stretches, incidents),
         "launches": [_launch(launches, index) for index in range(len(launches))],

@@ -61,13 +61,13 @@ def gate(command, least=0.95):
 @pytest.mark.parametrize(
     ("began", "rows", "reason"),
     [
-        (BEGAN, {"end": {"failure": "OutOfMemoryError"}}, "failed with OutOfMemoryError on rank 1 after 40 steps"),
-        (BEGAN, {}, "was killed after 40 steps"),
+        (BEGAN, {"end": {"failure": "OutOfMemoryError"}}, "failed with OutOfMemoryError on rank 1"),
+        (BEGAN, {}, "was killed on rank 1"),
         (None, {}, "has not ended"),
         (
             BEGAN,
             {"findings": {"divergence": DIVERGENCE}, "end": {}},
-            "diverged (its loss became nan at step 41 on rank 1)",
+            "diverged on rank 1 (node node0), at step 41",
         ),
     ],
 )
@@ -118,7 +118,7 @@ def test_a_run_that_failed_before_its_first_step_is_compared_and_fails(command, 
     RankFile(tmp_path / "a").train(5).write("end")
     failed_at_once(tmp_path / "b")
     done = command("compare", *order, "--html", "page.html")
-    said = "run failed with OutOfMemoryError before it ended a step"
+    said = "run failed with OutOfMemoryError"
     assert done.code == 1
     assert all(said in text for text in (done.err, done.out, (tmp_path / "page.html").read_text()))
     result = json.loads(command("compare", *order, "--fail-below", 0.95, "--json").out)

@@ -255,7 +255,7 @@ def test_a_run_that_failed_before_its_first_step_has_a_summary_and_no_advice_on_
         failed_at_once(tmp_path, 0, 2, began + 8, "DistBackendError")
     job = command.json("summary", tmp_path)
     assert (job["state"], job["steps"], job["unavailable"], job["training_seconds"]) == ("failed", 0, "no_steps", 0)
-    assert (job["restarts"], job["findings"], job["notes"]) == (1, [], [])
+    assert (job["restarts"], causes(job), job["notes"]) == (1, [("crash", [1], None)], [])
     assert "failed with OutOfMemoryError on rank 1" in command("summary", tmp_path, "--html", "page.html").out
     assert command("explain", tmp_path).code == 0
     for rank in range(2):

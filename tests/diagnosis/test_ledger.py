@@ -9,6 +9,8 @@ from exporter.core.ledger import COLLECTING, HIDDEN, Row, Sighting, folded, ledg
 from exporter.core.phases import PHASES
 from exporter.core.records import Waits
 from exporter.core.stall import AWAITING_DEVICE, AWAITING_RANKS, COMPILING, RUNNING
+from exporter.diagnosis.ledger_findings import outside_finding
+from exporter.diagnosis.rank_evidence import RankEvidence
 from exporter.diagnosis.sampler import MAX_LOOKS, Look, thinned
 from tests.support.planted_rows import disagreements
 
@@ -67,3 +69,10 @@ def test_waits_that_cannot_be_seen_are_not_called_compute():
 @pytest.mark.parametrize("seed", range(2))
 def test_a_timer_of_the_jobs_own_agrees_with_each_planted_row(tmp_path, seed):
     assert disagreements(tmp_path, seed, "cpu") == {}
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_advice_on_start_up_fits_a_compiled_job(is_compiled):
+    ranks = [RankEvidence(0, settings={"is_compiled": is_compiled})]
+    (finding,) = outside_finding("startup", {Row("startup"): 600.0}, 100.0, ranks)
+    assert ("compiler's cache" in finding.own_advice) == is_compiled

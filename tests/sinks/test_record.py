@@ -250,10 +250,9 @@ def test_a_rank_that_fails_before_any_step_leaves_one_end_with_its_message(tmp_p
     )
     pushed(tmp_path, blank)
     assert not os.listdir(tmp_path)
-    pushed(tmp_path, failed, message="first \udcff" + "x" * 10**7 + "last")
+    pushed(tmp_path, failed, message="no \udcff room")
     (end,) = [row for row in rows_in(tmp_path) if row["kind"] == "end"]
-    assert (end["ending"], end["message"][:5], end["message"][-4:]) == ({"step": 1}, "first", "last")
-    assert len(end["message"]) < 3000
+    assert (end["ending"], end["message"]) == ({"step": 1}, "no ? room")
     assert summary_of(read(tmp_path))["launches"][0]["failure"] == "OutOfMemoryError"
 
 

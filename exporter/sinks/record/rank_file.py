@@ -39,7 +39,6 @@ from ...settings import Settings
 EARLY_SECONDS = 0.5  # by which a row may come before it is due, or it would wait a whole tick more
 # Shares of the host's limit of memory: from which each new high is written, from which any change is, and how large.
 HIGH_MEMORY, NEARLY_FULL, MEMORY_CHANGE = 0.5, 0.8, 0.005
-MAX_MESSAGE_LETTERS = 2000
 MAX_SAMPLES_SECONDS = 900.0  # between two rows of samples, which are the longest
 KEPT_TRACES = 3
 _LIBRARIES = sorted({patch.module.partition(".")[0] for adapter in ADAPTERS for patch in adapter.patches})
@@ -72,12 +71,6 @@ def _diverged_at(row: Findings) -> int | None:
 def _fullness(row: Findings) -> float:
     memory = row.host_memory
     return min(1.0, memory["used_bytes"] / memory["limit_bytes"]) if memory and memory["limit_bytes"] else 0.0
-
-
-def _cut(message: str) -> str:
-    """Both ends are kept, since an error that wraps another has that one last."""
-    half = MAX_MESSAGE_LETTERS // 2
-    return as_label(message if len(message) <= MAX_MESSAGE_LETTERS else f"{message[:half]} ... {message[-half:]}")
 
 
 class _Allowance:
@@ -146,7 +139,7 @@ class RankFile:
         if (profiled := self._new_profile(snapshot, now)) is not None:
             rows.append(profiled)
         if end and End not in written:
-            rows.append(replace(end, message=_cut(message) if message else None))
+            rows.append(replace(end, message=as_label(message) if message else None))
         return rows
 
     def _news(self, snapshot: Snapshot, now: float, age: float, is_last: bool) -> list[Row]:
