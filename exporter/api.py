@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .agent.handle import Agent, NamedRun
 from .runtime.errors import ErrorReporter
-from .runtime.exit import ExitWatcher, failure_of
+from .runtime.exit import Exit, ExitWatcher, exit_by, exit_in_flight
 from .runtime.identity import identify, is_loader_worker, release_descendants, tell_descendants
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ OLD_PAYLOAD = (
 _lock = threading.RLock()
 _agent: "ServingAgent | None" = None
 _stopping: "ServingAgent | None" = None  # while `stop()` runs, in case another thread forks
-_exit_watcher = ExitWatcher()
+_exit_watcher: ExitWatcher | None = None
 _open_runs: list[NamedRun] = []
 _implicit_agent: Agent | None = None  # one that `run()` started, which gives way to options that come before any step
 
@@ -98,7 +98,7 @@ def start(
     TypeError or ValueError at once; after that nothing raises into training. While an agent runs, another call
     returns it, and can still name the model.
     """
-    global _agent
+    global _agent, _exit_watcher
     options = {name: value for name, value in locals().items() if name not in ("model", "meter_provider")}
     from .settings import read_settings
 
@@ -134,11 +134,22 @@ def start(
                 tell_descendants(settings.run)
                 _agent = _best_agent(settings, errors)
                 _agent.begin(models, meter_provider, standby.give_way())
-                _exit_watcher.watch(stop)
+                _exit_watcher = ExitWatcher(_note_exit, stop)
                 for each in _open_runs:
                     each._join(_agent, _agent.begin_run)
                 return _agent
         return Agent(identify(settings.run))
+
+
+def _note_exit(exit: Exit) -> None:
+    with _lock:
+        if _agent is not None:
+            _agent.note_exit(exit)
+
+
+def _stop_watching_exit() -> None:
+    if _exit_watcher is not None:
+        _exit_watcher.unwatch()
 
 
 def stop() -> None:
@@ -149,10 +160,9 @@ def stop() -> None:
             return
         _stopping, _agent = agent, None
         try:
-            _exit_watcher.unwatch()
+            _stop_watching_exit()
             release_descendants()
-            failure, interrupted = _exit_watcher.cause(agent.snapshot().last_step_timestamp)
-            agent.end(failure, linger=not interrupted)
+            agent.end(exit_in_flight())
         finally:
             _stopping = None
 
@@ -170,7 +180,7 @@ def run(name: str) -> AbstractContextManager[Agent]:
 @contextmanager
 def _running_as(named: NamedRun) -> Iterator[Agent]:
     global _implicit_agent
-    failure = None
+    exit = Exit()
     try:
         with _lock:
             _open_runs.append(named)
@@ -180,12 +190,13 @@ def _running_as(named: NamedRun) -> Iterator[Agent]:
                 named._join(_agent, _agent.begin_run)
         yield named
     except BaseException as error:
-        failure = failure_of(error)
+        exit = exit_by(error)
         raise
     finally:
         with _lock:
             _open_runs[:] = [each for each in _open_runs if each is not named]
-            named._end(failure)
+            named._end(exit)
+        del exit  # or this frame would hold the exception, which holds this frame
 
 
 def step(
@@ -238,7 +249,7 @@ def _forget_in_child() -> None:
     agent, _agent, _stopping, _lock = _agent or _stopping, None, None, threading.RLock()
     if agent is not None:
         with agent.errors.guard("fork"):
-            _exit_watcher.unwatch()
+            _stop_watching_exit()
             agent.abandon()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..core.snapshot import Snapshot
+from ..runtime.exit import Exit
 from ..runtime.identity import Identity, as_label, identify
 
 ReadSnapshot = Callable[[], Snapshot]
@@ -35,7 +36,7 @@ class OpenRun:
     """An agent's side of a named run."""
 
     read: ReadSnapshot
-    end: Callable[[str | None], ReadSnapshot]  # takes the failure, if any, and returns what gives the last snapshot
+    end: Callable[[Exit], ReadSnapshot]  # returns what gives the last snapshot
 
 
 class NamedRun(Agent):
@@ -60,6 +61,6 @@ class NamedRun(Agent):
         self._open = begin_run(self._identity.run)
         self._read = self._open.read
 
-    def _end(self, failure: str | None) -> None:
+    def _end(self, exit: Exit) -> None:
         if self._open is not None:
-            self._read = self._open.end(failure)
+            self._read = self._open.end(exit)

@@ -1,15 +1,17 @@
 """Wires the recorder, the accountant and the sinks into one running agent."""
 
+import socket
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
+from threading import get_ident
 from typing import Any
 
 from ..accounting.accountant import Accountant
 from ..core.records import IntervalRecord
-from ..core.snapshot import Snapshot, ending
+from ..core.snapshot import Snapshot
 from ..devices.sensors import Sensors
 from ..diagnosis.findings import own_shares
 from ..diagnosis.rank_evidence import RankEvidence
@@ -21,9 +23,11 @@ from ..recording.hooks.user_blocks import PhaseBlock, StepBlock
 from ..recording.recorder import Recorder
 from ..recording.timing.gc_timer import GcTimer
 from ..runtime.errors import ErrorReporter
-from ..runtime.identity import Identity, tell_descendants
+from ..runtime.exit import Exit
+from ..runtime.identity import Identity, as_label, tell_descendants
 from ..settings import MAX_PROFILE_STEPS, Settings
 from ..torch_compat.counters import compilations
+from .fate import Fate
 from .handle import Agent, OpenRun
 from .runs import Run, RunStack
 from .serving import ServingAgent
@@ -54,14 +58,18 @@ class LiveAgent(ServingAgent):
             self._hooks.follow_events,
             self._sensors.watch,
         )
+        self._fate = Fate(self._recorder, settings, errors, self._rank, self.snapshot, self._served_at)
+        self._host = as_label(socket.gethostname())
         self._watcher = Watcher(
             self._recorder,
             self._accountant,
             settings,
             errors,
-            lambda: self._identify().rank,
+            self._rank,
             self._gc_timer.was_collecting,
+            self._fate.review,
         )
+        self._watcher.listen(self._fate.stop_requests.socket, self._fate.stop_requests.read)
         self.runs = RunStack(self._accountant, self._recorder, settings, errors)
         self._recompilations = 0
         self._recompilations_seen = compilations()[1]
@@ -104,10 +112,21 @@ class LiveAgent(ServingAgent):
         self._closing.note(identity)
         return identity
 
+    def _rank(self) -> int:
+        return self._identify().rank
+
     def _world_size(self) -> int:
         """Asked on the training thread as a model is found, by when any launcher has given this process its rank."""
         tell_descendants(self.settings.run)
+        self._fate.find_store()
         return self._identify().world_size
+
+    def _served_at(self) -> tuple[str, int] | None:
+        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.settings.address, self.settings.address)
+        return None if self.port is None else (address, self.port)
+
+    def _failure_message(self) -> str | None:
+        return self._fate.message
 
     def snapshot(self) -> Snapshot:
         return self.snapshot_of(self.runs.open[-1])
@@ -137,6 +156,9 @@ class LiveAgent(ServingAgent):
         self._recompilations_seen = compilations()[1]
         self._recompilations += max(0, self._recompilations_seen - seen)  # resetting dynamo resets its count
         gpus, process = self._sensors.latest()
+        evidence = self._watcher.evidence_of(run.totals) if run is self.runs.open[-1] else {}
+        if evidence and (growth := self._fate.memory.growth) is not None:
+            evidence = {**evidence, "memory_growth": growth}
         return numbers | {
             "sync_waiting": self._recorder.waits.waiting if "sync_wait_seconds" in numbers else None,
             "audit_ratio": self._recorder.auditor.ratio,
@@ -147,7 +169,9 @@ class LiveAgent(ServingAgent):
             "gpus": {gpu.uuid: gpu.values for gpu in gpus},
             "gpu_throttling": {gpu.uuid: gpu.throttled for gpu in gpus},
             "process": process,
-            "evidence": self._watcher.evidence_of(run.totals) if run is self.runs.open[-1] else {},
+            "evidence": evidence,
+            "host": self._host,
+            "host_memory": self._fate.memory.host,
             "errors": dict(self.errors.counts),
             "mfu_floor": self.settings.mfu_floor,
         }
@@ -168,16 +192,18 @@ class LiveAgent(ServingAgent):
 
     def begin_run(self, name: str) -> OpenRun:
         with self.errors.guard("capture"):
+            self._fate.stop_requests.forget()
             run = self.runs.begin(name)
             return OpenRun(partial(self.snapshot_of, run), partial(self._end_run, run))
         return super().begin_run(name)
 
-    def _end_run(self, run: Run, failure: str | None) -> Callable[[], Snapshot]:
+    def _end_run(self, run: Run, exit: Exit) -> Callable[[], Snapshot]:
         """Returns the function that gives its last snapshot."""
         last = self.snapshot_of(run)
         with self.errors.guard("capture"):
             if self._final is None:
-                last = replace(last, **ending(failure))
+                last = replace(last, **self._fate.fields_of(exit))
+                last = replace(last, ending={**(last.ending or {}), "is_block": True})
                 read = self.runs.end(run, last)
                 for sink in self._sinks:
                     sink.on_run_end(last)
@@ -186,23 +212,39 @@ class LiveAgent(ServingAgent):
                 return read
         return lambda: last
 
-    def end(self, failure: str | None, linger: bool) -> None:
+    def _fields_of(self, exit: Exit) -> dict[str, Any]:
+        return self._fate.note(exit)
+
+    def note_exit(self, exit: Exit) -> None:
+        """A crash is told at once, since a thread or an exit handler can keep the process for good."""
+        if self._final is None:
+            super().note_exit(exit)
+            if exit.failure and self._recorder.phases.thread == get_ident():
+                self._end_measuring()
+
+    def end(self, exit: Exit) -> None:
         try:
-            super().end(failure, linger)
+            super().end(exit)
         finally:
             self._sensors.stop()
+            self._fate.close()
 
-    def _end_measuring(self, failure: str | None) -> None:
+    def _end_measuring(self) -> None:
+        if self._final is not None:
+            return
         with self.errors.guard("capture"):
             self._remove_hooks()
             self._recorder.close()
         while_watched = self._watcher.evidence_of(self.runs.open[-1].totals).copy()
         with self.errors.guard("diagnosis"):
             self._watcher.stop()
-        self._final = {run: replace(self.snapshot_of(run), **ending(failure)) for run in self.runs.open}
+        final = {run: replace(self.snapshot_of(run), **(self._noted or {})) for run in self.runs.open}
+        last = self._fate.posted(final[self.runs.open[-1]])
+        self._final = final | {self.runs.open[-1]: last}
+        is_said = self._fate.say(last, is_hurried=not self._may_linger)
         with self.errors.guard("summary"):
             while_watched.pop("stall", None)  # which is how a script looks that goes on after training
-            self._closing.end(replace(self.snapshot(), evidence=while_watched | self.snapshot().evidence))
+            self._closing.end(replace(last, evidence=while_watched | last.evidence), is_said)
 
     def _remove_hooks(self) -> None:
         self._hooks.remove()
@@ -213,5 +255,6 @@ class LiveAgent(ServingAgent):
         self._final = {}
         self._remove_hooks()
         self._watcher.abandon()
+        self._fate.close()
         self._closing.abandon()
         super().abandon()

@@ -8,6 +8,7 @@ from typing import Any
 from ..core.records import IntervalRecord
 from ..core.snapshot import Snapshot, ending
 from ..runtime.errors import ErrorReporter
+from ..runtime.exit import Exit
 from ..runtime.identity import Identity, identify
 from ..settings import Settings
 from ..sinks import wanted_sinks
@@ -27,7 +28,9 @@ class ServingAgent(Agent):
         self.errors = errors
         self._reason = reason
         self._sinks: list[Sink] = []
+        self._noted: dict[str, Any] | None = None  # the fields that say how it ends, once that is known
         self._ending: dict[str, Any] = {}
+        self._may_linger = True
 
     def begin(self, models: list[Any], meter_provider: Any, earlier_scrapes: Sequence[Any] | None) -> None:
         source = Source(
@@ -39,6 +42,7 @@ class ServingAgent(Agent):
             self._other_runs,
             meter_provider,
             earlier_scrapes,
+            self._failure_message,
         )
         for sink in wanted_sinks(source):
             self._sinks.append(sink)
@@ -54,6 +58,9 @@ class ServingAgent(Agent):
 
     def _other_runs(self) -> list[Snapshot]:
         return []
+
+    def _failure_message(self) -> str | None:
+        return None
 
     @property
     def port(self) -> int | None:
@@ -92,21 +99,31 @@ class ServingAgent(Agent):
         def read() -> Snapshot:
             return replace(self.snapshot(), run=name)
 
-        return OpenRun(read, lambda failure: read)
+        return OpenRun(read, lambda exit: read)
 
-    def end(self, failure: str | None, linger: bool) -> None:
+    def note_exit(self, exit: Exit) -> None:
+        """The program is over, but its process may go on for long."""
+        self._noted, self._may_linger = self._fields_of(exit), not exit.is_hurried
+
+    def _fields_of(self, exit: Exit) -> dict[str, Any]:
+        return ending(exit.failure, None if exit.code is None else {"exit_code": exit.code})
+
+    def end(self, exit: Exit) -> None:
+        """`exit` counts unless one has been noted."""
         with ExitStack() as stopping:  # so that every part stops, even if a signal interrupts one
             for sink in sorted(self._sinks, key=lambda sink: sink.port is None):  # one that serves may linger, so last
-                stopping.callback(self._stop_sink, sink, linger)
-            self._end_measuring(failure)
+                stopping.callback(self._stop_sink, sink)
+            if self._noted is None:
+                self.note_exit(exit)
+            self._end_measuring()
 
-    def _end_measuring(self, failure: str | None) -> None:
+    def _end_measuring(self) -> None:
         """From here on, the snapshot is the last."""
-        self._ending = ending(failure)
+        self._ending = self._noted or {}
 
-    def _stop_sink(self, sink: Sink, may_linger: bool) -> None:
+    def _stop_sink(self, sink: Sink) -> None:
         with self.errors.guard(sink.component):
-            sink.stop(may_linger)
+            sink.stop(self._may_linger)
 
     def abandon(self) -> None:
         """In a forked child, which has none of the threads, and must neither hold the port nor count."""

@@ -18,10 +18,17 @@ from contextlib import closing, suppress
 from functools import cache
 from typing import Any
 
+from ..core.ending import KILLED
 from ..core.metrics import LIFECYCLE_METRICS
 from ..core.snapshot import Snapshot
+from ..diagnosis.finding import UNKNOWN_RANK
+from ..diagnosis.rank_evidence import RankEvidence
+from ..diagnosis.verdict import STOPS, verdict_lines, verdict_of
 from ..runtime import local_socket
+from ..runtime.errors import ErrorReporter
+from ..runtime.identity import identify
 from ..runtime.stderr import say
+from ..settings import read_settings
 from ..sinks.prometheus.http import Endpoint
 from ..sinks.prometheus.last_scrape import LAUNCHER_VARIABLE, LastScrape
 from ..sinks.prometheus.linger import JITTER_SECONDS
@@ -42,10 +49,24 @@ def _at_exit(listener: socket.socket) -> None:
     # torchrun's handlers turn a signal into an exception, which ends the wait at once.
     with listener, suppress(Exception, KeyboardInterrupt):
         failures = getattr(getattr(sys, "last_value", None), "failures", None)  # of an uncaught ChildFailedError
+        _say_verdict(getattr(sys, "last_value", None))
         handovers = list(_handovers(listener))
         # A failure that a scrape has seen came first, even if torchrun found one of its victims sooner.
         if failures and handovers and not (last := handovers[-1]).showed_failure:
             _serve(last, ExpositionRenderer(LIFECYCLE_METRICS).render(failure_snapshots(failures, last), last.labels))
+
+
+def _say_verdict(error: Any) -> None:
+    """For an end by a signal, of which no rank can speak. The launcher knows only its own node."""
+    settings = read_settings({}, ErrorReporter())
+    rank, first = next(iter(getattr(error, "failures", {}).items()), (UNKNOWN_RANK, None))
+    number = getattr(error, "sigval", 0) if first is None else -first.exitcode
+    if settings.summary and not settings.disabled and number in set(signal.Signals):
+        name, host = signal.Signals(number).name, socket.gethostname()
+        failure = name if name in STOPS else KILLED
+        fate = RankEvidence(rank, max(2, rank + 1), "failed", host=host, failure=failure, ending={"signal": name})
+        scope = "This is what torchrun saw. If a rank has given a verdict before, that came first."
+        say("\n".join(verdict_lines(f"run {identify(settings.run).run}", verdict_of([fate]), scope)))
 
 
 def _handovers(listener: socket.socket) -> Iterator[LastScrape]:

@@ -28,7 +28,7 @@ from ..diagnosis.stacks import StackReader
 from ..diagnosis.stillness import Stillness
 from ..runtime import local_socket
 from ..runtime.errors import ErrorReporter
-from ..runtime.exit import ExitWatcher
+from ..runtime.exit import Exit, ExitWatcher
 from ..runtime.frames import of_other_threads
 from ..runtime.identity import Identity, identify, is_helper
 from ..settings import Settings, read_settings
@@ -92,14 +92,15 @@ class _Standby:
         )
         self._server = NodeMetricsServer(source, announce=lambda _: None)
         self._listener = local_socket.lead(address)
-        self._exit_watcher = ExitWatcher()
+        self._exit_watcher: ExitWatcher | None = None
+        self._ending, self._may_linger = ending(None), True
 
     def start(self) -> None:
         if self._listener is None and self.is_alone:  # another was quicker, and this one could not be dismissed
             self._end(False)
             return
         self._server.start()
-        self._exit_watcher.watch(self._at_exit)
+        self._exit_watcher = ExitWatcher(self._note_exit, self._at_exit)
         if self._listener is not None:
             threading.Thread(target=self._run, args=[self._listener], name="mfu-exporter-standby", daemon=True).start()
 
@@ -150,25 +151,31 @@ class _Standby:
         self._end(False, state=WITHDRAWN)
         return self._server.scrape_times
 
+    def _note_exit(self, exit: Exit) -> None:
+        self._ending, self._may_linger = ending(exit.failure), not exit.is_hurried
+
     def _at_exit(self) -> None:
         if self.is_alone:  # it has not shown that it is a job, so its end is not one's
             self.withdraw()
             return
-        failure, interrupted = self._exit_watcher.cause(None)
-        self._end(not interrupted, unavailable=None, **ending(failure))
+        self._end(self._may_linger, unavailable=None, **self._ending)
 
     def _end(self, may_linger: bool, **fields: Any) -> None:
         with self._lock, self._errors.guard("serving"):
             if not self._is_over:
                 self.change(evidence={}, **fields)
                 self._is_over = True
-                self._exit_watcher.unwatch()
+                self._unwatch()
                 self._server.stop(may_linger)
                 if self._listener is not None:
                     self._listener.shutdown(socket.SHUT_RDWR)  # which wakes the thread
 
+    def _unwatch(self) -> None:
+        if self._exit_watcher is not None:
+            self._exit_watcher.unwatch()
+
     def abandon(self) -> None:
-        self._exit_watcher.unwatch()
+        self._unwatch()
         self._server.abandon()
         if self._listener is not None:
             self._listener.close()

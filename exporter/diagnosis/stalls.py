@@ -9,6 +9,7 @@ from ..recording.recorder import Recorder
 from ..runtime.errors import ErrorReporter
 from ..torch_compat import capabilities
 from ..torch_compat.process_groups import collective_counts
+from .sampler import StackSampler
 from .signs_of_life import Look
 from .stacks import StackSample, stack_text
 from .stillness import Stillness
@@ -21,26 +22,37 @@ MAX_LOGGED = 8
 class StallDetector:
     """Judges a time without progress, and logs the stack once for each line at which the rank is stuck."""
 
-    def __init__(self, recorder: Recorder, names_lines: bool, errors: ErrorReporter, rank: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        sampler: StackSampler,
+        names_lines: bool,
+        errors: ErrorReporter,
+        rank: Callable[[], int],
+    ) -> None:
+        self._sampler = sampler
         self._recorder, self._names_lines, self._errors, self._rank = recorder, names_lines, errors, rank
-        self._stillness = Stillness(GRACE_SECONDS, names_lines)
+        self._stillness = Stillness(GRACE_SECONDS, names_lines, sampler.location_of)
         self._marked_at = recorder.phases.marked_at  # as of the last review
         self._has_own_code = False
         self._logged: set[str | None] = set()
         self._was_logged = False  # the stall in progress
 
-    def review(
-        self, usual_seconds: float, latest: StackSample | None, look: Callable[[], StackSample | None]
-    ) -> Stall | None:
+    def is_quiet(self, usual_seconds: float) -> bool:
+        """Whether a rank that waits for this one may have stalled, whatever this one is doing."""
+        ended_at = self._recorder.last_step_ended_at
+        return ended_at is not None and perf_counter() - ended_at > GRACE_SECONDS + usual_seconds
+
+    def review(self, usual_seconds: float) -> Stall | None:
         """`usual_seconds` is how long the steps that are under way may take."""
-        phases = self._recorder.phases
+        phases, latest = self._recorder.phases, self._sampler.latest
         marked_before, self._marked_at = self._marked_at, phases.marked_at
         if self._marked_at != marked_before or not self._expects_progress():
             self._stillness.restart()
             self._has_own_code |= latest is not None and latest.own is not None
             self._was_logged = False
             return None
-        stall = self._stillness.review(usual_seconds, lambda: self._look(look()))
+        stall = self._stillness.review(usual_seconds, lambda: self._look(self._sampler.read_stack()))
         if stall is None or (self._is_pause(stall) and stall["seconds"] < GRACE_SECONDS + PAUSE_SECONDS):
             return None
         return stall

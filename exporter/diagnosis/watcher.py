@@ -48,14 +48,17 @@ class Watcher:
         errors: ErrorReporter,
         rank: Callable[[], int],
         was_collecting: Callable[[float], bool],
+        on_review: Callable[[Stall | None, bool], None],
     ) -> None:
+        """`on_review` is given the stall, if any, and whether the next step is so late that others may have stalled."""
+        self._on_review = on_review
         self._published: tuple[object, Evidence] = accountant.totals, Evidence(token=secrets.token_hex(8))
         self.profiles = Profiles(recorder.profiler, settings.profile == "off", rank)
         self._recorder, self._accountant, self._settings, self._errors = recorder, accountant, settings, errors
         self._sampler = StackSampler(recorder, settings.locations, was_collecting)
         self._books = Bookkeeper(self._sampler, accountant.totals)
         self._began = perf_counter()
-        self._stalls = StallDetector(recorder, settings.locations, errors, rank)
+        self._stalls = StallDetector(recorder, self._sampler, settings.locations, errors, rank)
         self._intervals: deque[IntervalRecord] = deque(maxlen=MAX_WAITING)
         self._steps_accounted, self._warm_up_seconds = 0, 0.0
         self._is_slow = False
@@ -73,6 +76,9 @@ class Watcher:
         )
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="mfu-exporter-watcher", daemon=True)
+
+    def listen(self, source: socket.socket, on_readable: Callable[[object], None]) -> None:
+        self._selector.register(source, selectors.EVENT_READ, on_readable)
 
     def start(self) -> None:
         self._accountant.subscribe(self._intervals.append)
@@ -163,10 +169,11 @@ class Watcher:
         self._account()
         under_way = 1 + max(0, self._recorder.boundary.steps_ended - self._steps_accounted)
         usual_seconds = under_way * (self._books.pace.longest_step or self._warm_up_seconds)
-        stall = self._stalls.review(usual_seconds, self._sampler.latest, self._sampler.read_stack)
+        stall = self._stalls.review(usual_seconds)
         self._publish(self._slowdown, stall)
         if stall is not None:
             self._stalls.log(stall)
+        self._on_review(stall, self._stalls.is_quiet(usual_seconds))
 
     def _take_interval(self, interval: IntervalRecord) -> bool:
         """Returns whether it completed a block."""

@@ -2,7 +2,6 @@
 
 import inspect
 import signal
-import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +22,8 @@ def _code_of(handler: object) -> object:
 
 def _signal_handled_by(frame: FrameType, interrupted: FrameType) -> int | None:
     """A handler is passed the frame that it interrupts. One that has deleted its arguments is still registered."""
+    if frame.f_back is not interrupted:  # it may still be running, and reading its variables would keep them alive
+        return None
     arguments = inspect.getargvalues(frame)
     values = [arguments.locals.get(name) for name in arguments.args]
     if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
@@ -40,15 +41,9 @@ def _frames_of(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
-def stop_signal_in_hand() -> str | None:
-    """The name of the scheduler's signal whose handler is running now, if one is."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    return _STOP_SIGNALS.get(_signal_in(frames[::-1]) or 0)
-
-
-def stop_signal_behind(error: BaseException) -> str | None:
-    """The name of the scheduler's signal whose handler raised it, if one did."""
-    return _STOP_SIGNALS.get(_signal_in(_frames_of(error)) or 0)
+def stop_signal_in(frames: Sequence[FrameType]) -> str | None:
+    """The name of the scheduler's signal whose handler is among these frames of a traceback, if one is."""
+    return _STOP_SIGNALS.get(_signal_in(frames) or 0)
 
 
 def raise_if_from_signal_handler(error: BaseException) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..runtime.errors import ErrorReporter
+from ..runtime.exit import Exit
 from ..settings import Settings
 from ..torch_compat import capabilities
 
@@ -41,7 +42,7 @@ def count_tiny_model(is_compiled: bool, errors: ErrorReporter) -> Count:
             optimizer.step()
         last = agent.snapshot()
     finally:
-        agent.end(None, linger=False)
+        agent.end(Exit())
     if last.mfu is None or last.model_flops is None:
         return Count(None, last.unavailable or "")
     return Count(last.model_flops - (before.model_flops or 0), last.info["flops_source"])

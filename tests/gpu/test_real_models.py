@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import exporter
-from tests.gpu import test_audit, test_timeline
+from tests.gpu import test_audit, test_timeline, test_verdicts
 from tests.support.gpu import needs_cuda, needs_real_gpu, settled
 from tests.support.models import T_PAIR, T_TOKEN, llama, mask_of, module, scalar, t_flops, tokens
 from tests.support.oracle import EAGER, executed_flops
@@ -146,6 +146,13 @@ def test_hugging_faces_trainer(options, tmp_path):
     assert (last.steps, last.tokens, last.padding_tokens) == (5, 10 * 21, 10 * 11)
     assert last.model_flops == 10 * (21 * T_TOKEN + (16**2 + 5**2) * T_PAIR)
     assert last.loss == pytest.approx(trainer.state.log_history[-2]["loss"], rel=1e-3)
+
+
+def test_an_assertion_in_a_kernel_has_a_verdict_that_doubts_its_line():
+    verdict = test_verdicts.verdict_after("job.batch['input_ids'] += 1000")
+    print(verdict)
+    assert "failed with" in verdict
+    assert "CUDA_LAUNCH_BLOCKING=1 to get" in verdict
 
 
 BITS = """

@@ -28,7 +28,7 @@ def test_it_gives_mfu_and_its_method_the_totals_the_parts_and_the_top_finding(ca
     capsys.readouterr()
     exporter.stop()
     last, (title, mfu, totals, parts, finding) = loop.agent.snapshot(), capsys.readouterr().err.splitlines()
-    assert title == r"mfu-exporter: run a\x1b[2J (llama) finished. These figures cover the whole job in this launch."
+    assert title == r"mfu-exporter: run a\x1b[2J (llama) ended. These figures cover the whole job in this launch."
     assert float(mfu.split()[1].strip("%,")) == pytest.approx(100 * last.model_flops / last.promised_flops, abs=0.051)
     assert "masked convention, FLOPs: formula" in mfu
     assert totals.startswith("  4 steps, 304 tokens, ")
@@ -61,7 +61,7 @@ def test_each_named_run_has_its_own(capsys):
 def test_a_run_that_fails_says_so_and_keeps_its_exit_code():
     done = python(JOB + "raise MemoryError", check=False)
     assert done.returncode == 1
-    assert "failed with MemoryError." in done.stderr
+    assert "ran out of memory" in done.stderr
     assert "5 steps, 10 samples" in done.stderr
 
 

@@ -134,6 +134,8 @@ def _stand_by_in_rank(torch: Any) -> None:
     if not _torch_is_too_old() and _hooks_of_the_job() is None:
         with _harmlessly():
             _start_with_first_backward(torch)
+            # Now, since `sys.exit(main())` looks the function up before the agent can start.
+            _load("_mfu_exporter_exits", os.path.join(PACKAGE, "runtime", "system_exit.py")).raise_exits_as_objects()
     multiprocessing = sys.modules.get("multiprocessing")
     is_worker = multiprocessing is not None and (_is_being_spawned() or multiprocessing.parent_process() is not None)
     if is_worker or _torch_is_too_old():

@@ -4,8 +4,9 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...core.ending import KILLED
 from ...core.snapshot import Snapshot
-from .peer_snapshots import KILLED, NOTICE_SECONDS
+from .peer_snapshots import NOTICE_SECONDS
 
 JITTER_SECONDS = 1.0
 # Cancelling a job makes its last ranks fail on the loss of the first, a moment before the signal reaches them too.
@@ -42,4 +43,5 @@ def without_doubtful_failure(snapshot: Snapshot, linger_seconds: float) -> Snaps
     noticed_at = snapshot.failure_timestamp + NOTICE_SECONDS * (snapshot.failure == KILLED)
     if not linger_seconds or time.time() >= noticed_at + min(DOUBT_SECONDS, linger_seconds / 10):
         return snapshot
-    return replace(snapshot, state="training" if snapshot.steps else "starting", failure=None, failure_timestamp=None)
+    state = "training" if snapshot.steps else "starting"
+    return replace(snapshot, state=state, failure=None, failure_timestamp=None, ending=None)

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import psutil
 
+from ...core.ending import KILLED, Ending
 from ...core.snapshot import ENDED_STATES, WITHDRAWN, Snapshot, counters_only, without_live_fields
 
-KILLED = "killed"  # the cause for a rank that left without a word
 STALE_SECONDS = 5.0
 # A death is noticed late. It is dated this much earlier, to come before the errors that it caused in other ranks.
 NOTICE_SECONDS = 3.0
@@ -19,7 +19,9 @@ REJOIN_SECONDS = 5.0  # to report to a new serving rank, for one whose process t
 def departed(snapshot: Snapshot, seconds_ago: float = 0.0) -> Snapshot:
     """Its totals and its fate, without its gauges. A rank that left without saying that it finished has failed."""
     if snapshot.state not in ENDED_STATES:
-        snapshot = replace(snapshot, state="failed", failure=KILLED, failure_timestamp=time.time() - seconds_ago)
+        ending = Ending(stall=snapshot.evidence["stall"]) if "stall" in snapshot.evidence else None
+        when = time.time() - seconds_ago
+        snapshot = replace(snapshot, state="failed", failure=KILLED, failure_timestamp=when, ending=ending)
     return counters_only(snapshot)
 
 
