@@ -23,6 +23,8 @@ def on_exit(exit):
     own = [frame.f_code.co_name for frame, _ in exit.lines if frame.f_code.co_filename == sys.argv[0]]
     print(exit.code, exit.failure, own[-1] if exit.failure and own else None, flush=True)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # which a shell's background job lacks
+
 def handler(number, frame):
     sys.exit(1)
 
@@ -188,8 +190,9 @@ def test_a_named_run_that_fails_keeps_nothing_of_its_caller():
 
 def test_a_signal_before_a_named_run_does_not_stop_it():
     exporter.start()
-    with contextlib.suppress(KeyboardInterrupt):
-        signal.raise_signal(signal.SIGINT)
+    earlier = signal.signal(signal.SIGINT, lambda *_: None)
+    signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, earlier)
     with exporter.run("later") as later:
         pass
     assert "signal" not in later.snapshot().ending
