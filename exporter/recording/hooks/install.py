@@ -31,7 +31,10 @@ GONE = (
 # All else that the agent changes in the process, as (library, what, why), for the list in the manual.
 BESIDE_THE_ADAPTERS = (
     ("Yours", "`__call__` of each tracked module's class", "It runs the forward"),
-    ("Python", "`sys.exit`, and an `atexit` handler", "To tell a failure from a finish"),
+    ("Python", "An `atexit` handler, `threading._shutdown` and `os._exit`", "To see the end at once"),
+    ("Python", "`SystemExit.code`", "To see the exit code"),
+    ("Python", "`sys.exit` before Python 3.12, for good under `run`", "To see its exit code too"),
+    ("Python", "`signal.set_wakeup_fd`, unless the program uses it", "To see a request to stop"),
     ("Python", "A callback in `gc.callbacks`", "To time collections"),
     ("Python", "wrapt's finder in `sys.meta_path`", "To patch a library when it is imported"),
     ("IPython", "A callback for `post_run_cell`", "To leave out the time between cells"),
