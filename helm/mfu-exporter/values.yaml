@@ -40,6 +40,8 @@ podMonitor:
   namespaces: []
   # Keep it under the agent's linger_seconds (20), or a clean finish can be missed.
   interval: 15s
+  # The most series that one scrape may bring. A rank has at most 100. A scrape with more fails whole. 0 is no limit.
+  sampleLimit: 10000
   # Pod labels that name a run which did not name itself. The first that a pod has wins.
   runLabels:
     - training.kubeflow.org/job-name
@@ -54,6 +56,18 @@ podMonitor:
   # Added after the chart's own.
   relabelings: []
   metricRelabelings: []
+
+# Lets only Prometheus reach the agents' port. The training pods' other ports stay open.
+networkPolicy:
+  enabled: false
+  # Those in which training pods run. Each gets a policy.
+  namespaces: []
+  # Who may reach the port, as the `from` of a NetworkPolicy.
+  from:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/name: prometheus
 
 rules:
   enabled: true
