@@ -3,8 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from ..core.divergence import Divergence
-from ..core.run_record import MAX_ROW_SECONDS, End
+from ..core.run_record import MAX_ROW_SECONDS
 from .matching import matched
 from .rank_history import RankHistory
 
@@ -47,17 +46,6 @@ class Launch:
     def seconds(self) -> float:
         return max(rank.last.seconds for rank in self.ranks.values())
 
-    @property
-    def first_failure(self) -> tuple[int, End] | None:
-        failed = [(rank.rank, rank.end) for rank in self.ranks.values() if rank.end and rank.end.failure]
-        return min(failed, key=lambda each: each[1].timestamp, default=None)
-
-    @property
-    def divergence(self) -> tuple[int, Divergence] | None:
-        """The earliest of those that lasted, with its rank."""
-        found = [(rank.rank, rank.findings.divergence) for rank in self.ranks.values() if rank.findings.divergence]
-        return min(found, key=lambda each: (each[1]["step"], each[0]), default=None)
-
     def _shares_a_process_with(self, other: "Launch") -> bool:
         then, now = ((each.host, each.pid, each.process_started) for each in (other.first.setup, self.first.setup))
         return then == now and now[2] is not None
@@ -74,7 +62,7 @@ class Launch:
         return not (self.is_new_run_after(before) or self._shares_a_process_with(before))
 
     def state(self, is_last: bool) -> str:
-        if self.first_failure:
+        if any(rank.end and rank.end.failure for rank in self.ranks.values()):
             return "failed"
         if all(rank.end for rank in self.ranks.values()):
             return "finished"

@@ -4,6 +4,7 @@ import math
 from itertools import pairwise
 from typing import Any
 
+from ..core.divergence import first_to_diverge
 from ..core.ledger import OUTSIDE_PARTS, Ledger, joined
 from ..core.run_record import Setup
 from ..core.words import duration, rank_list
@@ -14,7 +15,7 @@ from .causes import Incident, causes_of, evidence_of, incidents_of
 from .launches import Launch, by_rank, launches_of, runs_of
 from .ledgers import outside_ledger
 from .rank_history import RankHistory, Tally, added
-from .verdicts import exit_code_of, verdict_on
+from .verdicts import exit_code_of, failed_end_of, verdict_on
 
 Summary = dict[str, Any]
 MAX_DROPS, MAX_NAMES = 8, 6
@@ -52,15 +53,18 @@ def _rank(number: int, histories: list[RankHistory]) -> dict[str, Any]:
 
 
 def _divergence(launch: Launch) -> dict[str, Any] | None:
-    if launch.divergence is None:
+    """The earliest of those that lasted. It has a rank if it cannot have begun on another."""
+    found = {n: rank.findings.divergence for n, rank in launch.ranks.items() if rank.findings.divergence}
+    if not (first := first_to_diverge(found)):
         return None
-    number, divergence = launch.divergence
-    return {**divergence, "rank": number, "noticed": launch.ranks[number].diverged_at}
+    number = min(first, key=lambda each: found[each]["step"])
+    return {**found[number], "rank": number if len(first) == 1 else None, "noticed": launch.ranks[number].diverged_at}
 
 
 def _launch(launches: list[Launch], index: int) -> dict[str, Any]:
     launch, is_last = launches[index], index == len(launches) - 1
-    failure = launch.first_failure
+    verdict = verdict_on(launch, is_last)
+    end = failed_end_of(launch, verdict)
     return {
         "run": launch.first.setup.run,
         "is_restart": index > 0 and launch.is_restart_of(launches[index - 1]),
@@ -70,8 +74,9 @@ def _launch(launches: list[Launch], index: int) -> dict[str, Any]:
         "steps": launch.steps,
         "ranks": len(launch.ranks),
         "state": launch.state(is_last),
-        "failure": failure and failure[1].failure,
-        "failed_rank": failure and failure[0],
+        "verdict": verdict.headline,
+        "failure": end and end.failure,
+        "failed_rank": verdict.ranks[0] if end and verdict.ranks else None,
         "divergence": _divergence(launch),
     }
 

@@ -1,7 +1,7 @@
 """The verdict on a launch, from what its ranks have recorded."""
 
 from ..core.ending import KILLED
-from ..core.run_record import MAX_ROW_SECONDS
+from ..core.run_record import MAX_ROW_SECONDS, End
 from ..core.stall import Stall
 from ..diagnosis.rank_evidence import RankEvidence
 from ..diagnosis.verdict import Verdict, is_victim, verdict_of
@@ -42,9 +42,8 @@ def _fate_of(rank: RankHistory, launch: Launch, is_over: bool) -> RankEvidence:
     )
 
 
-def verdict_on(launch: Launch) -> Verdict:
-    """It is the last of its record."""
-    is_over = launch.state(is_last=True) != "running"
+def verdict_on(launch: Launch, is_last: bool = True) -> Verdict:
+    is_over = launch.state(is_last) != "running"
     ranks = [_fate_of(rank, launch, is_over) for _, rank in sorted(launch.ranks.items())]
     world_size = launch.first.world_size
     if len(ranks) == world_size - 1 and all(map(is_victim, ranks)):  # the one that they lost has left no file
@@ -52,11 +51,15 @@ def verdict_on(launch: Launch) -> Verdict:
     return verdict_of(ranks)
 
 
+def failed_end_of(launch: Launch, verdict: Verdict) -> End | None:
+    """That of the rank which the verdict names, or else of the first to fail."""
+    failed = [(number, rank.end) for number, rank in launch.ranks.items() if rank.end and rank.end.failure]
+    blamed = [end for number, end in failed if number in (verdict.ranks or ())]
+    return min(blamed or (end for _, end in failed), key=lambda end: end.timestamp, default=None)
+
+
 def exit_code_of(launch: Launch, verdict: Verdict) -> int | None:
-    """That of the rank which the verdict names, or else of the first to fail. It is 0 only if that of every rank is."""
-    ends = {number: rank.end for number, rank in launch.ranks.items()}
-    failed = sorted((end.timestamp, number) for number, end in ends.items() if end and end.failure)
-    blamed = [number for _, number in failed if number in (verdict.ranks or ())]
-    for number in (*blamed, *(number for _, number in failed)):
-        return end.ending.get("exit_code") if (end := ends[number]) else None
-    return 0 if all(end and end.ending.get("exit_code") == 0 for end in ends.values()) else None
+    """It is 0 only if that of every rank is."""
+    if end := failed_end_of(launch, verdict):
+        return end.ending.get("exit_code")
+    return 0 if all(rank.end and rank.end.ending.get("exit_code") == 0 for rank in launch.ranks.values()) else None

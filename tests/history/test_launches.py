@@ -66,6 +66,15 @@ def test_a_clock_that_differs_changes_no_figure_and_not_who_failed_first(tmp_pat
     assert "the clock of rank 1, on b, is" in jobs[1]["notes"][0]
 
 
+def test_each_launch_names_the_rank_of_its_verdict_and_not_a_victim_that_failed_sooner(tmp_path):
+    for began in (BEGAN, BEGAN + 60):
+        RankFile(tmp_path, 0, 2, began).train(5).write("end", failure="RuntimeError", ending={"lost_peer": "gone"})
+        RankFile(tmp_path, 1, 2, began).train(5).wait(2).write("end", failure="ValueError")
+    launches = summary_of(read(tmp_path))["launches"]
+    assert [(each["failed_rank"], each["failure"]) for each in launches] == [(1, "ValueError")] * 2
+    assert launches[0]["verdict"].startswith("failed with ValueError on rank 1")
+
+
 def test_a_job_is_running_if_either_hosts_clock_says_so(tmp_path):
     for rank, lead in enumerate((-300, 0)):
         RankFile(tmp_path, rank, 2, time.time() - 16 + lead, host=f"n{rank}").train(2)
