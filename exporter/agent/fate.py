@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ..core.ending import BriefVerdict
 from ..core.snapshot import Snapshot, ending
 from ..core.stall import Stall
 from ..diagnosis import failures
@@ -37,6 +38,11 @@ class Fate:
         self.message: str | None = None  # of the process's exception
         self._stall: Stall | None = None
 
+    @property
+    def verdict(self) -> BriefVerdict | None:
+        """While the rank runs."""
+        return self._log.standing
+
     def find_store(self) -> None:
         with self._errors.guard("diagnosis"):
             self._log.find_store()
@@ -44,7 +50,7 @@ class Fate:
     def review(self, stall: Stall | None, is_quiet: bool) -> None:
         """For the watcher's thread."""
         self._stall = stall
-        self._log.review(stall is not None, is_quiet)
+        self._log.review(stall is not None, is_quiet, self._recorder.trainings.judge.totals.divergence is not None)
         self.memory.review()
         if self._log.has_left_group and not self._has_told_of_leaving:
             self._tell_of_leaving()
@@ -89,11 +95,12 @@ class Fate:
             return self._log.post(last)
         return last
 
-    def say(self, last: Snapshot, is_hurried: bool) -> bool:
-        """Returns whether there was a bad end to speak of."""
+    def judged(self, last: Snapshot, is_hurried: bool) -> Snapshot:
+        """Returns it with the verdict that it has said, if there was a bad end to speak of."""
+        verdict = None
         with self._errors.guard("summary"):
-            return self._settings.summary and self._log.say_ending(last, self.message, is_hurried)
-        return False
+            verdict = self._log.judge_ending(last, self.message, is_hurried, self._settings.summary)
+        return replace(last, verdict=verdict, awaits_verdict=False)
 
     def close(self) -> None:
         self.stop_requests.close()

@@ -15,6 +15,7 @@ from ..core.snapshot import Snapshot
 from ..devices.sensors import Sensors
 from ..diagnosis.findings import own_shares
 from ..diagnosis.rank_evidence import RankEvidence
+from ..diagnosis.verdict_log import judged_alone
 from ..diagnosis.watcher import Watcher
 from ..flops.conventions import CONVENTIONS
 from ..history.closing import ClosingSummary
@@ -172,6 +173,7 @@ class LiveAgent(ServingAgent):
             "evidence": evidence,
             "host": self._host,
             "host_memory": self._fate.memory.host,
+            "verdict": self._fate.verdict if run is self.runs.open[-1] else None,
             "errors": dict(self.errors.counts),
             "mfu_floor": self.settings.mfu_floor,
         }
@@ -203,7 +205,7 @@ class LiveAgent(ServingAgent):
         with self.errors.guard("capture"):
             if self._final is None:
                 last = replace(last, **self._fate.fields_of(exit))
-                last = replace(last, ending={**(last.ending or {}), "is_block": True})
+                last = judged_alone(replace(last, ending={**(last.ending or {}), "is_block": True}))
                 read = self.runs.end(run, last)
                 for sink in self._sinks:
                     sink.on_run_end(last)
@@ -241,10 +243,11 @@ class LiveAgent(ServingAgent):
         final = {run: replace(self.snapshot_of(run), **(self._noted or {})) for run in self.runs.open}
         last = self._fate.posted(final[self.runs.open[-1]])
         self._final = final | {self.runs.open[-1]: last}
-        is_said = self._fate.say(last, is_hurried=not self._may_linger)
+        last = self._fate.judged(last, is_hurried=not self._may_linger)
+        self._final = final | {self.runs.open[-1]: last}
         with self.errors.guard("summary"):
             while_watched.pop("stall", None)  # which is how a script looks that goes on after training
-            self._closing.end(replace(last, evidence=while_watched | last.evidence), is_said)
+            self._closing.end(replace(last, evidence=while_watched | last.evidence), last.verdict is not None)
 
     def _remove_hooks(self) -> None:
         self._hooks.remove()

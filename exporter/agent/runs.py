@@ -95,7 +95,9 @@ class RunStack:
         elif numbers["unavailable"] == "warming_up" and self.state_of(run) == "idle":
             numbers["unavailable"] = "idle"
         numbers |= {"last_step_timestamp": run.last_step_timestamp, "run_number": run.number}
-        return numbers | {"step_number": recorder.trainings.step_number()}
+        step, planned = recorder.trainings.step_number(), recorder.trainings.planned_steps()
+        left = max(0, planned - step) if planned and run is self.open[-1] else None
+        return numbers | {"step_number": step, "planned_steps_left": left}
 
     def state_of(self, run: Run) -> str:
         return self._recorder.phases.state if run is self.open[-1] else "idle"

@@ -9,6 +9,14 @@ KILLED = "killed"  # the failure of a rank that left without a word
 PEER_GONE, PEER_LATE = "gone", "late"
 
 
+class BriefVerdict(TypedDict):
+    """As much of the job's verdict as the metrics carry."""
+
+    kind: str
+    culprits: list[int]  # the first few. It is empty if the evidence singles out nobody
+    location: str | None
+
+
 class Ending(TypedDict, total=False):
     """A key is left out if it is unknown, or does not apply."""
 

@@ -62,6 +62,7 @@ class Evidence(TypedDict, total=False):
     idle_at: float  # when it was last between trainings
     settings: JobSettings
     slowdown: Slowdown
+    quiet_seconds: float  # without a sign of life. It is left out by a rank that cannot tell a hang
     stall: Stall
     memory_growth: MemoryGrowth
     profile: Profile

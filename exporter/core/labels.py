@@ -13,6 +13,7 @@ ALERTS = tuple(
     for name in (
         *("MFUDrop", "MFULow", "MFUUnavailable", "MFUImplausible"),
         *("Stalled", "Straggler", "DataStarved", "GPUThrottled", "RankLost", "RunVanished"),
+        *("RestartLoop", "LossNotFinite"),
     )
 )
 _NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]{0,62}")

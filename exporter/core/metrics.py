@@ -11,7 +11,7 @@ from .evidence import hotspots
 from .ledger import Row, restored, shares_of, summed, with_wasted_flops
 from .phases import PAUSE_PHASES
 from .profile import device_time_shares
-from .snapshot import Snapshot
+from .snapshot import ENDED_STATES, Snapshot
 
 Kind = Literal["gauge", "counter", "histogram"]
 Points = Iterable[tuple[tuple[str, ...], float]]  # (values of the metric's own labels, value)
@@ -51,6 +51,17 @@ def _by_label(values: Mapping[str, float]) -> Points:
 def _alive_at(snapshot: Snapshot) -> Points:
     moment = {"finished": None, "failed": snapshot.failure_timestamp}.get(snapshot.state, time())
     return () if moment is None else (((), moment),)
+
+
+def _verdict(snapshot: Snapshot) -> Points:
+    if (verdict := snapshot.verdict) is None:
+        return ()
+    return [((verdict["kind"], str(rank), verdict["location"] or ""), 1) for rank in verdict["culprits"] or [""]]
+
+
+def _quiet(snapshot: Snapshot) -> Points:
+    seconds = None if snapshot.state in ENDED_STATES else snapshot.evidence.get("quiet_seconds")
+    return () if seconds is None else (((), seconds),)
 
 
 def _data_wait(snapshot: Snapshot) -> Points:
@@ -95,6 +106,11 @@ LIFECYCLE_METRICS = (
            lambda s: [((s.failure,), 1)] if s.failure else (), ("cause",)),
     Metric("training.alive.timestamp", "gauge", "s",
            "Unix time at which the rank was last known to be running: now, or just before it failed.", _alive_at),
+    Metric("training.verdict", "gauge", "",
+           "Present only once something is wrong, on the ranks that know it: the job's verdict, and the rank to blame.",
+           _verdict, ("kind", "culprit", "location")),
+    Metric("training.victim", "gauge", "", "Present only on a rank that failed because it waited for another.",
+           lambda s: [((), 1)] if s.is_victim else ()),
 )
 METRICS = (
     _field("training.mfu", "gauge", "1", "mfu",
@@ -133,6 +149,10 @@ METRICS = (
     _field("training.padding_tokens", "counter", "{token}", "padding_tokens", "Padded slots."),
     _field("training.samples", "counter", "{sample}", "samples", "Samples. Each packed document is one."),
     _field("training.steps", "counter", "{step}", "steps", "Optimizer updates."),
+    _field("training.planned_steps_left", "gauge", "{step}", "planned_steps_left",
+           "Steps that the trainer still means to make, if it says. At 0, no further step is expected."),
+    Metric("training.quiet", "gauge", "s",
+           "How long the rank has shown no sign of life. It is 0 while it works, also outside steps.", _quiet),
     STEP_DURATION,
     _field("training.last_step.timestamp", "gauge", "s", "last_step_timestamp", "Unix time of the last step's end."),
     Metric("training.phase", "counter", "s", "Wall time by phase. It advances when a step ends.",

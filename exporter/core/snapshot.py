@@ -7,7 +7,7 @@ from time import time
 from typing import Any
 
 from .divergence import Divergence
-from .ending import Ending
+from .ending import BriefVerdict, Ending
 from .evidence import Evidence
 from .memory import HostMemory
 from .words import how_counted, percent, scaled
@@ -110,6 +110,11 @@ class Snapshot:
     ending: Ending | None = None
     divergence: Divergence | None = None
     host_memory: HostMemory | None = None
+    verdict: BriefVerdict | None = None  # once something is wrong, on the ranks that speak for the job
+    is_victim: bool = False  # it failed only because it waited for another rank
+    awaits_verdict: bool = False  # it has ended, and is still listening for the cause
+
+    planned_steps_left: int | None = None
 
     def _repr_html_(self) -> str:
         """What Jupyter shows."""

@@ -38,6 +38,10 @@ class StallDetector:
         self._logged: set[str | None] = set()
         self._was_logged = False  # the stall in progress
 
+    @property
+    def still_seconds(self) -> float | None:
+        return self._stillness.seconds if capabilities.has("hangs") else None
+
     def is_quiet(self, usual_seconds: float) -> bool:
         """Whether a rank that waits for this one may have stalled, whatever this one is doing."""
         ended_at = self._recorder.last_step_ended_at

@@ -27,6 +27,11 @@ class Stillness:
         self._quiet_seconds = self._still_seconds = 0.0
         self._signs: SignsOfLife | None = None
 
+    @property
+    def seconds(self) -> float:
+        """Without a sign of life. It is 0 until the thread has been quiet for long enough to be looked at."""
+        return 0.0 if self._signs is None else self._still_seconds
+
     def restart(self) -> None:
         """There has been progress."""
         self._reviewed_at = perf_counter()

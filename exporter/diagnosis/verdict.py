@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.divergence import divergence_advice, divergence_sentence, first_to_diverge
-from ..core.ending import KILLED, PEER_LATE
+from ..core.ending import KILLED, PEER_LATE, BriefVerdict
 from ..core.snapshot import ENDED_STATES
 from ..core.stall import AWAITING_RANKS, GRACE_SECONDS
 from ..core.words import clean, rank_list
@@ -15,6 +15,7 @@ from .memory_words import is_near_limit, near_limit, out_of_memory_lines
 from .rank_evidence import RankEvidence
 
 GOOD_KINDS = ("running", "finished", "ended")
+MAX_CULPRITS = 4  # in the metrics
 # The failures that are a request to stop, with its signal.
 STOPS = {"KeyboardInterrupt": "SIGINT", "exit code 143": "SIGTERM"}
 STOPS |= {name: name for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGHUP", "SIGQUIT")}
@@ -56,6 +57,14 @@ class Verdict:
         what = "" if self.kind == "hang" else f"It {replace(self, ranks=None, location=None).headline}. "
         evidence = (what + self.evidence).strip()
         return Finding(_CAUSES[self.kind], self.ranks, 1.0, evidence, self.location, own_advice=self.advice)
+
+    @property
+    def brief(self) -> BriefVerdict | None:
+        """None if nothing is wrong. To blame every rank of several is to single out nobody."""
+        if self.kind in GOOD_KINDS:
+            return None
+        culprits = [] if self.ranks is None or len(self.ranks) == self.world_size > 1 else self.ranks
+        return BriefVerdict(kind=self.kind, culprits=culprits[:MAX_CULPRITS], location=self.location)
 
     def as_json(self) -> dict[str, Any]:
         names = "kind", "ranks", "host", "step", "phase", "location", "evidence", "advice"

@@ -222,6 +222,8 @@ class Watcher:
         evidence["settings"] = read_job_settings(self._recorder)
         if slowdown is not None:
             evidence["slowdown"] = slowdown
+        if (still_seconds := self._stalls.still_seconds) is not None:
+            evidence["quiet_seconds"] = round(still_seconds, 1)
         if stall is not None:
             evidence["stall"] = stall
         if self.profiles.latest is not None:

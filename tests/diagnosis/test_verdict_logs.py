@@ -1,6 +1,7 @@
 """Real jobs go wrong, and their logs, their records and `explain` all say how."""
 
 import json
+import math
 import re
 import sys
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,12 @@ def line_of(mark):
 def verdicts(log):
     """Without the run's name and the node's."""
     return [re.sub(r" \(node .*?\)", "", each) for each in re.findall(r"mfu-exporter: run \S+ (?:\(.*?\) )?(.*)", log)]
+
+
+def served(port):
+    """Its verdicts, each without the function of its line."""
+    labels = [sample.labels for sample in Scrape(port).all("training_verdict")]
+    return [(each["kind"], each["culprit"], each["location"].partition(" ")[0]) for each in labels]
 
 
 @contextmanager
@@ -91,6 +98,7 @@ def test_a_rank_that_has_crashed_and_cannot_exit_is_a_crash_and_its_message_reac
         (said,) = eventually(lambda: verdicts(job.log(0)))
         assert said.startswith("failed with ValueError on rank 1, at step 8")
         assert Scrape(job.ports[1]).causes() == {1: "ValueError"}
+        assert served(job.ports[1]) == eventually(lambda: served(job.ports[0])) == [("failed", "1", line_of("crash"))]
         assert [(each["cause"], each["ranks"]) for each in job.explain()["findings"][:1]] == [("crash", [1])]
         post = TCPStore("127.0.0.1", job.store_port, wait_for_workers=False).get("mfu-exporter/1").decode()
         assert "ValueError" in post
@@ -98,8 +106,15 @@ def test_a_rank_that_has_crashed_and_cannot_exit_is_a_crash_and_its_message_reac
 
 
 def test_the_blame_for_a_hang_stays_with_the_culprit_after_the_timeout(tmp_path):
-    with started(tmp_path, "uneven", ranks=2, nodes=2, TIMEOUT=10) as job:
-        assert ended(job) == [1, 1]
+    hang = [("hang", "1", line_of("uneven"))]
+    with started(tmp_path, "uneven", ranks=2, nodes=2, TIMEOUT=10, MFU_EXPORTER_LINGER_SECONDS=600) as job:
+        assert eventually(lambda: served(job.ports[0])) == hang
+        eventually(lambda: len(verdicts(job.log(0))) == 2)
+        last = eventually(lambda: (scrape := Scrape(job.ports[0])).causes() and scrape)
+        assert (last.value("training_victim"), last.value("training_verdict", kind="hang", culprit=1)) == (1, 1)
+        assert not last.all("training_quiet_seconds")
+        job.processes[0].terminate()
+        assert job.processes[1].wait(120) == 1
     where = f"on rank 1, at step 12, at {line_of('uneven')} train."
     assert verdicts(job.log(0)) == [f"hangs {where}", f"hung {where}"]
     recorded = summary(job)["verdict"]
@@ -119,6 +134,17 @@ def test_a_frozen_rank_is_named_even_if_the_store_is_frozen_with_it(tmp_path, cu
         (said,) = eventually(lambda: verdicts(job.log(1 - culprit)))
         assert said.startswith(f"hangs on rank {culprit},")
         assert ("only what this host knows" in job.log(1 - culprit)) == (culprit == 0)
+        assert served(job.ports[1 - culprit]) == [("hang", str(culprit), "")]
+        assert Scrape(job.ports[1 - culprit]).value("training_quiet_seconds") >= 2
+
+
+def test_a_job_that_runs_on_with_nan_names_the_rank_on_which_it_began(tmp_path):
+    with started(tmp_path, "nan", ranks=2, nodes=2, CULPRIT=1, MFU_EXPORTER_SUMMARY=0) as job:
+        for port in job.ports:
+            eventually(lambda port=port: served(port) == [("diverged", "1", "")])
+            scrape = Scrape(port)
+            assert math.isnan(scrape.value("training_loss"))
+            assert scrape.value("training_quiet_seconds") == 0
 
 
 def test_the_host_knows_of_a_kill_that_took_the_store_along(tmp_path):

@@ -10,6 +10,7 @@ import exporter
 from exporter.diagnosis.job_settings import read_job_settings
 from exporter.recording import active
 from tests.support.models import llama, tokens
+from tests.support.processes import Scrape
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -55,9 +56,11 @@ def test_lightning(optimizers, limits, steps):
 def test_transformers(tmp_path):
     exporter.start(port=0)
     assert planned_and_taken()[0] is None
+    assert not Scrape(exporter.start().port).all("training_planned_steps_left")
     rows = [{"input_ids": row, "labels": row} for row in tokens(4, 8)]
     arguments = TrainingArguments(tmp_path, per_device_train_batch_size=2, num_train_epochs=2, save_strategy="no")
     arguments.dataloader_pin_memory = False
     trainer = Trainer(llama(), arguments, train_dataset=rows)
     trainer.train()
     assert planned_and_taken() == (4, 4)
+    assert Scrape(exporter.start().port).value("training_planned_steps_left") == 0

@@ -21,6 +21,8 @@ is_told_to_stop = []
 
 class Samples(torch.utils.data.Dataset):
     def __len__(self):
+        if WAY == "nan":
+            return 10_000
         return 11 if (WAY, RANK) == ("uneven", 1) else 12
 
     def __getitem__(self, index):
@@ -50,6 +52,7 @@ def train():
     for step, batch in enumerate(torch.utils.data.DataLoader(Samples(), num_workers=int(WAY == "worker")), 1):
         time.sleep(0.05)
         if step == 8 and int(os.environ.get("CULPRIT", 0)) == RANK:
+            batch *= float("nan") if WAY == "nan" else 1
             began = time.process_time()
             go_wrong()
         model(batch).sum().backward()

@@ -44,4 +44,7 @@ def without_doubtful_failure(snapshot: Snapshot, linger_seconds: float) -> Snaps
     if not linger_seconds or time.time() >= noticed_at + min(DOUBT_SECONDS, linger_seconds / 10):
         return snapshot
     state = "training" if snapshot.steps else "starting"
-    return replace(snapshot, state=state, failure=None, failure_timestamp=None, ending=None)
+    # A hang was there before the failure, and its alert must not lapse.
+    verdict = snapshot.verdict if snapshot.verdict and snapshot.verdict["kind"] == "hang" else None
+    unfailed = replace(snapshot, state=state, failure=None, failure_timestamp=None, ending=None)
+    return replace(unfailed, verdict=verdict, is_victim=False)

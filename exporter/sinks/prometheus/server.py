@@ -216,7 +216,7 @@ class NodeMetricsServer(Sink):
         self._served = self._snapshot()
         linger_seconds = self._settings.linger_seconds
         snapshots = [without_doubtful_failure(each, linger_seconds) for each in self._peers.with_own(self._served)]
-        ended = [snapshot.rank for snapshot in snapshots if snapshot.state in ENDED_STATES]
+        ended = [each.rank for each in snapshots if each.state in ENDED_STATES and not each.awaits_verdict]
         self._needs_broadcast = True  # a successor must start from totals no lower than these
         self.scrape_times, self._ended_and_scraped = with_scrape(self.scrape_times), ended
         with self._errors.guard("launcher"):
