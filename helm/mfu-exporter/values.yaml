@@ -1,3 +1,6 @@
+# Leave this as it is. It tells an upgrade which defaults a release was installed with.
+valuesVersion: 3
+
 # The name of your kube-prometheus-stack release. By default that stack reads only the PodMonitors and
 # PrometheusRules whose `release` label is its own name. Empty leaves the label out.
 prometheusRelease: kube-prometheus-stack

@@ -14,7 +14,7 @@ selector: {{ $rules.selector | trim | trimSuffix "," | toJson }}
 scopeName: {{ quote $scope }}
 scope: {{ printf "scope=%q" $scope | toJson }}
 throttleReasons: {{ join "|" $alerts.gpuThrottled.reasons }}
-gpuResources: {{ regexReplaceAll "[^a-zA-Z0-9|]" (.Values.gpuResources | default (list "nvidia.com/gpu") | join "|") "_" }}
+gpuResources: {{ regexReplaceAll "[^a-zA-Z0-9|]" (join "|" .Values.gpuResources) "_" }}
 teamLabel: label_{{ regexReplaceAll "[^a-zA-Z0-9]" (dig "labelsFromPod" "team" "team" .Values.podMonitor) "_" }}
 # A rank is remembered for longer than its alert lasts, so that those which outlived it do not become the first.
 memory: {{ include "mfu.seconds" $alerts.rankLost.forgetAfter | float64 | mulf 2 | ceil | int }}s
@@ -69,7 +69,7 @@ thisRun: {{ `printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.clu
 - name: mfu-exporter-dashboards
   interval: {{ .Values.rules.interval }}
   rules:
-    {{- range list "waste" "ledger" "findings" "verdict" }}
+    {{- range list "waste" "unwatched" "ledger" "findings" "verdict" }}
     {{- include "mfu.fill" (dict "root" $ "file" (print "recording/" .) "words" $words) | nindent 4 }}
     {{- end }}
 {{- end }}

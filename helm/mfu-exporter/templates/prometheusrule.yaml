@@ -1,3 +1,4 @@
+{{- include "mfu.completeValues" . }}
 {{- if .Values.rules.enabled }}
 {{- $short := include "mfu.seconds" .Values.rules.shortWindow | float64 }}
 {{- if and .Values.podMonitor.enabled (lt $short (include "mfu.seconds" .Values.podMonitor.interval | mulf 2)) }}
