@@ -30,16 +30,16 @@ LEAST_STATE_BYTES = 2**20  # Adam keeps its counts of steps on the host, whereve
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
-def _device_of(failure: FailedAllocation, recorder: Recorder | None) -> torch.device:
-    devices = recorder.models.run.devices if recorder else []
+def _device_of(failure: FailedAllocation, recorder: Recorder) -> torch.device:
+    devices = recorder.models.run.devices
     device: torch.device = next((each for each in devices if each.type != "cpu"), None) or default_device()
     if device.type == "cpu":
         device = torch.device("mps" if "outside" in failure.figures else "cuda")
     return device if failure.device is None else torch.device(device.type, failure.device)
 
 
-def _holdings(device: torch.device, recorder: Recorder | None) -> Holdings | None:
-    return holdings_of(device) if recorder is None or get_ident() == recorder.phases.thread else None
+def _holdings(device: torch.device, recorder: Recorder) -> Holdings | None:
+    return holdings_of(device) if get_ident() == recorder.phases.thread else None
 
 
 def _present_figures(holdings: Holdings) -> dict[str, int]:
@@ -50,7 +50,7 @@ def _present_figures(holdings: Holdings) -> dict[str, int]:
     return figures
 
 
-def _device_figures(failure: FailedAllocation, device: torch.device, recorder: Recorder | None) -> OutOfMemory:
+def _device_figures(failure: FailedAllocation, device: torch.device, recorder: Recorder) -> OutOfMemory:
     """All that the tensors take is `rest_bytes`, until `_with_models` splits it."""
     figures = failure.figures
     settings = "".join(os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS).replace(" ", "")
@@ -95,23 +95,21 @@ def _host_figures(own: memory.Footprint, worker_bytes: int, use: memory.Use) -> 
     return report | OutOfMemory(free_bytes=use.free_bytes, limit_bytes=use.limit_bytes)
 
 
-def _models(recorder: Recorder | None) -> tuple[list[nn.Module], list[Optimizer]]:
+def _models(recorder: Recorder) -> tuple[list[nn.Module], list[Optimizer]]:
     """The heap also has the models that are not trained, or not yet. It lacks what gc.freeze() has put aside."""
     seen = heap.HeapScan()
     with suppress(MemoryError):
         seen = heap.scan()
-    if recorder is None:
-        return seen.roots, seen.optimizers
     known = [recorder.boundary.lead, *recorder.setup.optimizers.values()]
     optimizers = {id(each): each for each in (*seen.optimizers, *known) if isinstance(each, Optimizer)}
     return [*seen.roots, *recorder.models.roots()], list(optimizers.values())
 
 
 @cached_inspection()
-def _with_models(report: OutOfMemory, device: torch.device, recorder: Recorder | None) -> OutOfMemory:
+def _with_models(report: OutOfMemory, device: torch.device, recorder: Recorder) -> OutOfMemory:
     roots, optimizers = _models(recorder)
     report = report.copy()
-    if report.get("during") == "setup" and optimizers and not (recorder and recorder.models.roots()):
+    if report.get("during") == "setup" and optimizers and not recorder.models.roots():
         report["during"] = "training"  # whose first forward is not seen if only the first update finds the model
     sizes = model_memory(roots, optimizers, device)
     if not sizes.weight_bytes and sizes.optimizer_bytes < LEAST_STATE_BYTES:  # they are elsewhere, or were not found
@@ -136,10 +134,8 @@ def _was_in_model(error: BaseException) -> bool:
     return any(name in ("forward", "backward") or "closure" in name for name in names)
 
 
-def _activity(failure: FailedAllocation, device: torch.device, recorder: Recorder | None) -> OutOfMemory:
+def _activity(failure: FailedAllocation, device: torch.device, recorder: Recorder) -> OutOfMemory:
     in_model = _was_in_model(failure.error)
-    if recorder is None:
-        return {} if in_model else OutOfMemory(during="setup")
     trail, phases, step = recorder.memory, recorder.phases, recorder.boundary.steps_ended
     if device.type == "cpu" and recorder.profiler.device.type != "cpu":  # the steps take another memory
         return {}
@@ -161,7 +157,7 @@ def _activity(failure: FailedAllocation, device: torch.device, recorder: Recorde
 
 def _facts(
     failure: FailedAllocation,
-    recorder: Recorder | None,
+    recorder: Recorder,
     host: HostMemory | None,
     worker_bytes: int,
     own: memory.Footprint,
@@ -192,12 +188,12 @@ def _facts(
 def report_of(
     error: BaseException,
     errors: ErrorReporter,
-    recorder: Recorder | None = None,
-    host: HostMemory | None = None,
-    worker_bytes: int = 0,
-    spare_bytes: int = 0,
+    recorder: Recorder,
+    host: HostMemory | None,
+    worker_bytes: int,
+    spare_bytes: int,
 ) -> OutOfMemory | None:
-    """It needs no running agent. `spare_bytes` is the address space that has been given up since the failure."""
+    """`spare_bytes` is the address space that has been given up since the failure."""
     report = OutOfMemory()
     with errors.guard("diagnosis"), suppress(MemoryError):
         own = memory.footprint()

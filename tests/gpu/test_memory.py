@@ -10,13 +10,12 @@ import pytest
 import torch
 
 import exporter
-from exporter.diagnosis.memory_report import report_of
 from exporter.diagnosis.memory_words import out_of_memory_lines
 from exporter.recording.timing.timeline import DeviceTimeline
 from exporter.recording.timing.untimed_timeline import UntimedTimeline
 from tests.support.cuda_sim import controls
 from tests.support.gpu import SIMULATED, Job, needs_cuda, needs_simulator, settled
-from tests.support.memory import ADAPTER, TABLE, WIDTH, Strict, Tied, failure_of, watch
+from tests.support.memory import ADAPTER, TABLE, WIDTH, Tied, failure_of, watch
 from tests.support.processes import run
 
 pytestmark = needs_cuda
@@ -206,12 +205,11 @@ def test_an_evaluation_is_not_taken_for_a_training_batch(allow, has_gradients, c
     assert change in out_of_memory_lines(report)[1]
 
 
-def test_weights_that_do_not_fit_need_no_optimizer_and_no_agent_to_be_found(allow):
+def test_weights_that_do_not_fit_need_no_optimizer_to_be_found(allow):
     allow(GIB)
+    memory = watch()
     model = torch.nn.Sequential(*(torch.nn.Embedding(16384, WIDTH, device="meta") for _ in range(20)))
-    with pytest.raises(torch.OutOfMemoryError) as caught:
-        model.to_empty(device="cuda")
-    report = report_of(caught.value, Strict())
+    report, _ = failure_of(memory, lambda: model.to_empty(device="cuda"))
     assert report["weight_bytes"] == sum(each.is_cuda for each in model.parameters()) * TABLE
     assert "weights alone" in out_of_memory_lines(report)[1]
 
