@@ -11,3 +11,8 @@
 {{- toJson . }}
 {{- end }}
 {{- end }}
+
+{{/* A CEL patch that gives the GPU container one more variable. */}}
+{{- define "mfu.addVariable" -}}
+JSONPatch{op: 'add', path: variables.path + '/env/-', value: {{ include "mfu.cel" . }}}
+{{- end }}

@@ -10,6 +10,9 @@ spec:
   selector:
     matchLabels: {{- toYaml .podLabels | nindent 6 }}
   namespaceSelector: {{- empty .namespaces | ternary (dict "any" true) (dict "matchNames" .namespaces) | toYaml | nindent 4 }}
+  {{- with .sampleLimit }}
+  sampleLimit: {{ int . }}
+  {{- end }}
   podMetricsEndpoints:
     - port: {{ .port | quote }}
       interval: {{ .interval }}
@@ -20,7 +23,8 @@ spec:
         {{- include "mfu.relabelings" . | trim | nindent 8 }}
       metricRelabelings: {{- include "mfu.metricRelabelings" . | trim | nindent 8 }}
     # Pods on the host's network declare no port, since the scheduler would then keep two of them off one node. Each
-    # serves on 22000 plus the first three decimal digits of its UID, and its containers make one target.
+    # serves on 22000 plus the first three decimal digits of its UID, and its containers make one target. The request
+    # names the pod, so that another with the same digits passes it on.
     - interval: {{ .interval }}
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_label_mfu_exporter_port]
@@ -34,6 +38,8 @@ spec:
           regex: '(.*:.*):(\d+)'
           replacement: '[$1]:$2'
           targetLabel: __address__
+        - sourceLabels: [__meta_kubernetes_pod_uid]
+          targetLabel: __param_pod
         - action: labeldrop
           regex: container
         {{- include "mfu.relabelings" . | trim | nindent 8 }}

@@ -10,9 +10,6 @@
         "reason", "payload_not_pulled", "", ""
       )
       or on (cluster, namespace, pod) label_replace(
-        up{training_injected_by="none", ${selector}} == 0, "reason", "no_way_in", "", ""
-      )
-      or on (cluster, namespace, pod) label_replace(
         up{training_injected_by!="", ${selector}} == 0 and scrape_samples_scraped{training_injected_by!="", ${selector}} > 0,
         "reason", "scrape_rejected", "", ""
       )
