@@ -65,7 +65,7 @@ class Settings:
     log_to: tuple[str, ...] = ()
     summary: bool = True
     otlp: bool | None = None  # None: as the OTEL_* variables say
-    linger_seconds: float = 0.0
+    linger_seconds: float | None = None  # None: only for Prometheus, and until it is overdue
     disabled: bool = False
 
 

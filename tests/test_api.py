@@ -97,7 +97,7 @@ def test_defaults_outside_and_inside_a_pod(monkeypatch):
     on_host = read_settings({}, ErrorReporter())
     everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
     assert [(s.port, s.address, s.linger_seconds) for s in (outside, listed, inside, on_host)] == [
-        (21400, "127.0.0.1", 0),
+        (21400, "127.0.0.1", None),
         (21400, "127.0.0.1", 20),
         (21400, everywhere, 20),
         (22047, everywhere, 20),

@@ -15,8 +15,9 @@ from exporter.core.snapshot import Snapshot
 from exporter.runtime import local_socket
 from exporter.runtime.identity import identify
 from exporter.sinks.prometheus import server
-from exporter.sinks.prometheus.linger import without_doubtful_failure
-from tests.support.processes import Scrape, background, eventually, free_port, python
+from exporter.sinks.prometheus.linger import Scrape as Scraped
+from exporter.sinks.prometheus.linger import awaited_until, without_doubtful_failure
+from tests.support.processes import Scrape, background, eventually, free_port, prometheus, python, scraping
 
 
 class Host:
@@ -255,6 +256,41 @@ def test_each_of_two_scrapers_sees_the_finish(host):
         seen.append(Scrape(host.port).states())
     assert seen == [{0: "training"}] * 2 + [{0: "finished"}] * 2
     assert host.processes[0].wait(60) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.servers
+def test_with_no_setting_prometheus_sees_a_finish_and_a_failure(host, tmp_path):
+    with prometheus(tmp_path, scraping(host.port)) as server:
+        host.job(2)
+        eventually(lambda: len(server.query('training_state{state="training"}')) == 2)
+        host.tell(1, "exit 3")
+        host.tell(0, "finish")
+        assert [host.processes[rank].wait(50) for rank in range(2)] == [0, 3]
+        for seen in ('state{rank="0",state="finished"}', 'verdict{kind="failed",culprit="1"}'):
+            eventually(lambda seen=seen: server.query(f"last_over_time(training_{seen}[5m])"), 20)
+
+
+def scrapes(*times, sender=1, is_scheduled=True):
+    return [Scraped(sender, is_scheduled, at) for at in times]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "shown_at", "until"),
+    [
+        ([], None, 0),
+        (scrapes(100), None, 100 + 65),
+        (scrapes(70, 85, 100), None, 100 + 2 * 15 + 5),  # by when it has missed two
+        (scrapes(70, 85, 100, 115), 115, 0),
+        (scrapes(10, 25, 40, 55, 72, 85, 100, 115), 115, 0),  # one answer was late
+        (scrapes(70, 74, 85, 89, 100), 100, 100 + 15 + 1),  # two behind one address
+        (scrapes(70, 74, 85, 89, 100, 104), 100, 0),
+        (scrapes(70, 85, 100) + scrapes(62, 92, sender=2), 100, 92 + 2 * 30 + 5),
+        (scrapes(70, 85, 100) + scrapes(90, sender=2, is_scheduled=False), 100, 0),
+    ],
+)
+def test_an_ending_waits_only_for_scrapers_that_have_not_seen_it_and_still_come(earlier, shown_at, until):
+    assert awaited_until(earlier, shown_at, 20) == until
 
 
 def test_a_failure_that_a_cancellation_follows_at_once_is_not_shown():

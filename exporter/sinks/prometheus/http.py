@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from email.message import Message
 from functools import cache
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -19,6 +20,7 @@ MAX_REQUEST_BYTES = 16_384
 CONNECTION_SECONDS = 10.0
 
 Routes = Mapping[str, tuple[str, Callable[[], bytes]]]  # the content type and the body, by path
+OnAnswer = Callable[[str, str, Message], None]  # is given the path, the client's address and the request's headers
 
 
 class _BufferedRequest(BaseHTTPRequestHandler):
@@ -26,11 +28,13 @@ class _BufferedRequest(BaseHTTPRequestHandler):
 
     def __init__(self, routes: Routes, request: bytes) -> None:
         self._routes, self.response = routes, io.BytesIO()
+        self.answered: str | None = None  # the path
         self.rfile, self.wfile = io.BytesIO(request), self.response
         self.handle_one_request()
 
     def do_GET(self) -> None:
-        if (route := self._routes.get(self.path.partition("?")[0].rstrip("/") or "/metrics")) is None:
+        path = self.path.partition("?")[0].rstrip("/") or "/metrics"
+        if (route := self._routes.get(path)) is None:
             self.send_error(404, "Metrics are at /metrics")
             return
         content_type, body = route[0], route[1]()
@@ -39,6 +43,7 @@ class _BufferedRequest(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
+        self.answered = path
 
     def log_message(self, format: str, *args: Any) -> None:
         """A scrape is not news."""
@@ -48,6 +53,7 @@ class _BufferedRequest(BaseHTTPRequestHandler):
 class _Client:
     """One open connection."""
 
+    address: str
     deadline: float
     request: bytes = b""
     unsent: bytes = b""
@@ -56,8 +62,8 @@ class _Client:
 class Endpoint:
     """An HTTP server that its owner's selector drives."""
 
-    def __init__(self, selector: selectors.BaseSelector, routes: Routes) -> None:
-        self._selector, self._routes = selector, routes
+    def __init__(self, selector: selectors.BaseSelector, routes: Routes, on_answer: OnAnswer | None = None) -> None:
+        self._selector, self._routes, self._on_answer = selector, routes, on_answer
         self._listeners: list[socket.socket] = []
         self._clients: dict[socket.socket, _Client] = {}
         self._asking: list[socket.socket] = []
@@ -79,13 +85,13 @@ class Endpoint:
     def _accept(self, listener: socket.socket) -> None:
         for _ in range(MAX_CONNECTIONS):
             try:
-                connection, _ = listener.accept()
+                connection, peer = listener.accept()
             except (BlockingIOError, ConnectionError):
                 return
             if len(self._clients) >= MAX_CONNECTIONS:
                 self._drop(next(iter(self._clients)))
             connection.setblocking(False)
-            self._clients[connection] = _Client(time.monotonic() + CONNECTION_SECONDS)
+            self._clients[connection] = _Client(peer[0], time.monotonic() + CONNECTION_SECONDS)
             self._selector.register(connection, selectors.EVENT_READ, self._advance)
             self._advance(connection)
 
@@ -116,12 +122,15 @@ class Endpoint:
         for connection in asking:
             if client := self._clients.get(connection):
                 try:
-                    client.unsent = _BufferedRequest(routes, client.request).response.getvalue()
+                    request = _BufferedRequest(routes, client.request)
                 except Exception:
                     self._drop(connection)
                     raise
+                client.unsent = request.response.getvalue()
                 self._selector.modify(connection, selectors.EVENT_WRITE, self._advance)
                 self._advance(connection)
+                if request.answered and self._on_answer:
+                    self._on_answer(request.answered, client.address, request.headers)
 
     def drop_slow_clients(self) -> None:
         for connection, client in list(self._clients.items()):

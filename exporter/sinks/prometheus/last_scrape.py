@@ -1,6 +1,8 @@
 """Telling torchrun's own process what the last scrape saw, so that it can serve once its ranks are gone."""
 
+import math
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
@@ -23,6 +25,7 @@ class LastScrape:
     showed_failure: bool
     labels: dict[str, str]
     first_scraped_at: float  # on the monotonic clock
+    seconds_for_the_others: int = 0  # that may come after one scraper
 
 
 class LauncherClient:
@@ -33,14 +36,17 @@ class LauncherClient:
         self._told: LastScrape | None = None
 
     def tell(
-        self, address: str, port: int | None, scraped: Sequence[Snapshot], labels: dict[str, str], first_at: float
+        self, address: str, port: int | None, scraped: Sequence[Snapshot], labels: dict[str, str], others: float
     ) -> None:
         if not (self._token and self._linger_seconds and port and scraped):
             return
         running = [snapshot.rank for snapshot in scraped if snapshot.state not in ENDED_STATES]
         failed = any(snapshot.failure for snapshot in scraped)
         run, world_size = scraped[0].run, scraped[0].world_size
-        handover = LastScrape(address, port, self._linger_seconds, run, world_size, running, failed, labels, first_at)
+        wait = max(math.ceil(min(others, self._linger_seconds)), self._told.seconds_for_the_others if self._told else 0)
+        first_at = self._told.first_scraped_at if self._told else time.monotonic()
+        job = run, world_size, running, failed, labels
+        handover = LastScrape(address, port, self._linger_seconds, *job, first_at, wait)
         if handover != self._told and (channel := local_socket.follow(local_socket.address_of(self._token, 0))):
             with channel:
                 local_socket.send(asdict(handover), channel)

@@ -5,8 +5,10 @@ import selectors
 import socket
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from email.message import Message
 from typing import Any
 
 from ...core.snapshot import ENDED_STATES, Snapshot, without_samples
@@ -15,7 +17,14 @@ from ...runtime.stderr import say
 from ..interface import Sink, Source
 from .http import Endpoint
 from .last_scrape import LauncherClient
-from .linger import ScrapeTimes, with_scrape, without_doubtful_failure
+from .linger import (
+    LONGEST_SECONDS,
+    MAX_SCRAPES,
+    Scrape,
+    awaited_until,
+    seconds_for_the_others,
+    without_doubtful_failure,
+)
 from .page import CONTENT_TYPE, ExpositionRenderer
 from .peer_snapshots import PeerSnapshots
 from .ration import CpuRation
@@ -25,6 +34,7 @@ TICK_SECONDS = 1.5
 JOIN_SECONDS = 2.0  # to hear from a leader, or for the port that a dead one held to come free
 MAX_SNAPSHOTS_IN_NEWS = 48  # so that it fits in one message
 _RETRY_SECONDS = 0.02
+_SCHEDULED = "X-Prometheus-Scrape-Timeout-Seconds"  # a header
 
 
 class NodeMetricsServer(Sink):
@@ -34,8 +44,8 @@ class NodeMetricsServer(Sink):
 
     def __init__(self, source: Source, announce: Callable[[str], object] = say) -> None:
         settings, self._announce = source.settings, announce
-        self.scrape_times = ScrapeTimes(*source.earlier_scrapes) if source.earlier_scrapes else None
-        self._final_state_scraped = threading.Event()
+        self.scrape_times = [Scrape(*each) for each in source.earlier_scrapes or ()]  # the latest that are waited for
+        self._linger_seconds = LONGEST_SECONDS if settings.linger_seconds is None else settings.linger_seconds
         self._settings, self._errors = settings, source.errors
         self._identify, self._labels = source.identify, source.labels
         self._snapshot: Callable[[], Snapshot] = lambda: without_samples(source.snapshot())
@@ -47,17 +57,20 @@ class NodeMetricsServer(Sink):
                 "/metrics": (CONTENT_TYPE, lambda: page.render(self._scrape(), self._labels())),
                 "/snapshots": ("application/json", self._snapshots_as_json),
             },
+            self._note_request,
         )
         self._peers, self._runs_beside = PeerSnapshots(), source.runs_beside
-        self._launcher = LauncherClient(settings.linger_seconds)
+        self._launcher = LauncherClient(self._linger_seconds)
         self._entry = settings.targets_dir and TargetEntry(settings.targets_dir, source.errors)
         self._job: str | None = None
         self._listener: socket.socket | None = None  # while leading
         self._followers: list[socket.socket] = []
         self._leader: socket.socket | None = None  # while following
         self._leader_news: dict[str, Any] = {}  # what the leader knows, in case this rank succeeds it
-        self._ended_and_scraped: list[int] = []
+        self._page: list[Snapshot] = []  # the ranks of the latest scrape
+        self._shown_at: dict[int, float] = {}  # when a scraper first saw each rank's final state
         self._served: Snapshot | None = None  # this rank's part of the scrape that followers are to hear of
+        self._started_at = time.monotonic()
         self._address = settings.address
         self._needs_broadcast = False
         self._stopped = threading.Event()
@@ -81,8 +94,8 @@ class NodeMetricsServer(Sink):
 
     def stop(self, may_linger: bool) -> None:
         try:
-            if may_linger and self._settings.linger_seconds and self.scrape_times:
-                self._linger(self.scrape_times, self._settings.linger_seconds)
+            if may_linger and self._linger_seconds and self.scrape_times:
+                self._linger()
         finally:
             self._stopped.set()
             if self._thread.is_alive():
@@ -93,11 +106,20 @@ class NodeMetricsServer(Sink):
             if self._entry:
                 self._entry.stop()
 
-    def _linger(self, earlier: ScrapeTimes, seconds: float) -> None:
-        deadline, for_the_others = time.monotonic() + seconds, earlier.seconds_for_the_others(seconds)
+    def _linger(self) -> None:
+        deadline, rank = time.monotonic() + self._linger_seconds, self._identify().rank
         self._wake()
-        if self._final_state_scraped.wait(seconds):
-            time.sleep(max(0.0, min(for_the_others, deadline - time.monotonic())))
+        is_news = self._settings.linger_seconds is None and self._leader is None
+        while time.monotonic() < deadline:
+            shown_at = self._shown_at.get(rank)
+            if shown_at is not None and shown_at < self._started_at:  # of an earlier process with this rank
+                shown_at = None
+            if time.monotonic() >= awaited_until(self.scrape_times, shown_at, self._linger_seconds):
+                return
+            if is_news:
+                is_news = False
+                self._announce("waiting for Prometheus's next scrape. MFU_EXPORTER_LINGER_SECONDS=0 turns this off.")
+            time.sleep(5 * _RETRY_SECONDS)
 
     def abandon(self) -> None:
         # A forked child must not unregister, since it shares the parent's selector.
@@ -214,14 +236,25 @@ class NodeMetricsServer(Sink):
     def _scrape(self) -> list[Snapshot]:
         self._hear_followers()
         self._served = self._snapshot()
-        linger_seconds = self._settings.linger_seconds
-        snapshots = [without_doubtful_failure(each, linger_seconds) for each in self._peers.with_own(self._served)]
-        ended = [each.rank for each in snapshots if each.state in ENDED_STATES and not each.awaits_verdict]
+        linger_seconds = self._linger_seconds if self.scrape_times or self._settings.linger_seconds else 0.0
+        self._page = [without_doubtful_failure(each, linger_seconds) for each in self._peers.with_own(self._served)]
         self._needs_broadcast = True  # a successor must start from totals no lower than these
-        self.scrape_times, self._ended_and_scraped = with_scrape(self.scrape_times), ended
+        return self._page + self._runs_beside(self._served) + self._peers.other_runs()
+
+    def _note_request(self, path: str, address: str, headers: Message) -> None:
+        """Unless `linger_seconds` is set, only a client that is sure to come again is waited for."""
+        is_scheduled, now = _SCHEDULED in headers, time.monotonic()
+        if path != "/metrics" or not (is_scheduled or self._settings.linger_seconds):
+            return
+        if not is_scheduled and any(each.is_scheduled for each in self.scrape_times):
+            return
+        sender = zlib.crc32(repr((address, headers["User-Agent"])).encode(errors="replace"))
+        ended = [each.rank for each in self._page if each.state in ENDED_STATES and not each.awaits_verdict]
+        self._shown_at = {rank: self._shown_at.get(rank, now) for rank in ended}
+        self.scrape_times = [*self.scrape_times, Scrape(sender, is_scheduled, now)][-MAX_SCRAPES:]
         with self._errors.guard("launcher"):
-            self._launcher.tell(self._address, self.port, snapshots, self._labels(), self.scrape_times.first)
-        return snapshots + self._runs_beside(self._served) + self._peers.other_runs()
+            others = seconds_for_the_others(self.scrape_times)
+            self._launcher.tell(self._address, self.port, self._page, self._labels(), others)
 
     def _snapshots_as_json(self) -> bytes:
         self._hear_followers()
@@ -235,15 +268,13 @@ class NodeMetricsServer(Sink):
             news: dict[str, Any] = {
                 "port": self.port,
                 "scraped": self.scrape_times,
-                "ended": self._ended_and_scraped,
+                "shown_at": list(self._shown_at.items()),
                 "known": known,
             }
             room = max(0, MAX_SNAPSHOTS_IN_NEWS - len(known))
             news["running"] = [(pid, vars(snapshot)) for pid, snapshot in self._peers.running()[:room]]
             local_socket.send(news, *self._followers)
         self._served = None
-        if self._ended_and_scraped and self._identify().rank in self._ended_and_scraped:
-            self._final_state_scraped.set()
 
     def _admit(self, listener: socket.socket) -> None:
         follower, _ = listener.accept()
@@ -272,9 +303,8 @@ class NodeMetricsServer(Sink):
         if encoded is not None:
             news = json.loads(encoded)
             self.port, self._leader_news = news["port"], news
-            self.scrape_times = ScrapeTimes(*news["scraped"]) if news["scraped"] else self.scrape_times
-            if self._identify().rank in news["ended"] and self._snapshot().state in ENDED_STATES:
-                self._final_state_scraped.set()
+            self._shown_at = dict(news["shown_at"])
+            self.scrape_times = [Scrape(*each) for each in news["scraped"]] or self.scrape_times
         if gone:
             self._selector.unregister(leader)
             leader.close()
