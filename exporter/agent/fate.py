@@ -43,6 +43,10 @@ class Fate:
         """While the rank runs."""
         return self._log.standing
 
+    @property
+    def store_address(self) -> tuple[str, int] | None:
+        return self._log.store_address
+
     def find_store(self) -> None:
         with self._errors.guard("diagnosis"):
             self._log.find_store()

@@ -129,6 +129,9 @@ class LiveAgent(ServingAgent):
     def _failure_message(self) -> str | None:
         return self._fate.message
 
+    def _store_address(self) -> tuple[str, int] | None:
+        return self._fate.store_address
+
     def snapshot(self) -> Snapshot:
         return self.snapshot_of(self.runs.open[-1])
 

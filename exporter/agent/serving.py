@@ -13,6 +13,7 @@ from ..runtime.identity import Identity, identify
 from ..settings import Settings
 from ..sinks import wanted_sinks
 from ..sinks.interface import Sink, Source
+from ..sinks.job_name import release_name
 from .handle import Agent, OpenRun
 
 
@@ -43,6 +44,7 @@ class ServingAgent(Agent):
             meter_provider,
             earlier_scrapes,
             self._failure_message,
+            self._store_address,
         )
         for sink in wanted_sinks(source):
             self._sinks.append(sink)
@@ -60,6 +62,9 @@ class ServingAgent(Agent):
         return []
 
     def _failure_message(self) -> str | None:
+        return None
+
+    def _store_address(self) -> tuple[str, int] | None:
         return None
 
     @property
@@ -111,6 +116,7 @@ class ServingAgent(Agent):
     def end(self, exit: Exit) -> None:
         """`exit` counts unless one has been noted."""
         with ExitStack() as stopping:  # so that every part stops, even if a signal interrupts one
+            stopping.callback(release_name)
             for sink in sorted(self._sinks, key=lambda sink: sink.port is None):  # one that serves may linger, so last
                 stopping.callback(self._stop_sink, sink)
             if self._noted is None:

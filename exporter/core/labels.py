@@ -19,7 +19,7 @@ ALERTS = tuple(
 _NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]{0,62}")
 # Those of `training_info` stay free: `model` is a natural name, and no rule reads that series.
 _RESERVED = {label for metric in METRICS for label in metric.labels if label not in INFO_LABELS}
-_RESERVED |= {"run", "rank", "le", "slurm_job", "muted_alerts"}  # the agent's
+_RESERVED |= {"run", "rank", "le", "slurm_job", "muted_alerts", "spans"}  # the agent's
 _RESERVED |= {"job", "instance", "container", "endpoint", "alertname", "alertstate", "severity"}  # Prometheus's
 _RESERVED |= {"of", "since", "verdict", "restarting", "scope"}  # the rules'
 

@@ -24,7 +24,7 @@ class Board:
 
     def __init__(self) -> None:
         self.has_left = False  # the process group that it once had
-        self._address: tuple[str, int] | None = None
+        self.address: tuple[str, int] | None = None
         self._exchanges: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._is_idle = threading.Event()
         self._is_idle.set()
@@ -38,10 +38,10 @@ class Board:
             if self._thread.ident is None:
                 with suppress(RuntimeError):  # another thread was quicker, or Python is exiting
                     self._thread.start()
-            self._address = address
+            self.address = address
 
     def close(self) -> None:
-        self._address = None
+        self.address = None
         self._exchanges.put(None)
         if self._thread.is_alive() and self._is_idle.is_set():
             self._thread.join(EXCHANGE_SECONDS)
@@ -54,7 +54,7 @@ class Board:
 
     @property
     def is_found(self) -> bool:
-        return self._address is not None
+        return self.address is not None
 
     def post(self, own: Snapshot) -> int | None:
         """Returns its place among the job's failures, if it has failed and the store answers."""
@@ -83,7 +83,7 @@ class Board:
         return self._with_store(get)
 
     def _with_store(self, action: Callable[[Any], Result]) -> Result | None:
-        address = self._address
+        address = self.address
         if address is None or not self._thread.is_alive() or not self._is_idle.wait(EXCHANGE_SECONDS / 4):
             return None
         results: list[Result] = []

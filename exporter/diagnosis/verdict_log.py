@@ -98,6 +98,10 @@ class VerdictLog:
                 _say(own, verdict, known)
 
     @property
+    def store_address(self) -> tuple[str, int] | None:
+        return self._others.board.address
+
+    @property
     def has_left_group(self) -> bool:
         return self._others.board.has_left
 

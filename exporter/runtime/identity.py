@@ -8,6 +8,7 @@ from functools import cache
 
 from .signals import ignoring
 
+UNNAMED = "default"
 RUN_VARIABLES = ("SLURM_JOB_NAME", "LSB_JOBNAME", "PBS_JOBNAME")
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
@@ -16,7 +17,7 @@ _RANK_VARIABLES = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("LOCAL_RANK", "WORLD_SIZE"),
 )
-_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE")
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "LOCAL_SIZE")
 _PARENT_VARIABLE = "_MFU_EXPORTER_PARENT"  # for the descendants of a process with an agent: its pid, run and launch
 _SLURM_OWN_STEPS = 0xFFFFFFF0  # numbers from here on stand for the batch script and its like
@@ -182,7 +183,7 @@ def _scheduler_name() -> str:
     name, task = os.environ.get("SLURM_JOB_NAME"), _number("SLURM_ARRAY_TASK_ID")
     if name and task is not None:
         return f"{name}_{task}"
-    return next(filter(None, map(os.environ.get, RUN_VARIABLES)), "default")
+    return next(filter(None, map(os.environ.get, RUN_VARIABLES)), UNNAMED)
 
 
 def as_label(text: str) -> str:

@@ -6,14 +6,15 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.records import IntervalRecord
 from ..core.snapshot import Snapshot, counters_only
 from ..runtime.errors import ErrorReporter
-from ..runtime.identity import Identity
+from ..runtime.identity import UNNAMED, Identity
 from ..settings import Settings
+from .job_name import JobName, job_name
 
 LAST_PUSH_SECONDS = 1.2
 MAX_OTHER_RUNS = 8
@@ -34,6 +35,21 @@ class Source:
     earlier_scrapes: Sequence[Any] | None = None  # the times of those that this rank's stand-in answered
     # That of the exception with which the run has failed. It can hold secrets, so it is only for the job's own files.
     failure_message: Callable[[], str | None] = lambda: None
+    store_address: Callable[[], tuple[str, int] | None] = lambda: None
+
+    def job_name(self) -> JobName | None:
+        """None if the user or a scheduler has named the job."""
+        identity = self.identify()
+        is_unnamed = self.settings.run is None and identity.run == UNNAMED
+        return job_name(identity, self.store_address()) if is_unnamed else None
+
+    def for_a_fleet(self, snapshots: list[Snapshot]) -> list[Snapshot]:
+        """The same, with a name of the job's own where it has none."""
+        if (own := self.job_name()) is None:
+            return snapshots
+        return [
+            replace(each, run=own.name) if (each.run, each.run_number) == (UNNAMED, 0) else each for each in snapshots
+        ]
 
     def labels(self) -> dict[str, str]:
         """Those of every series, beside `run` and `rank`."""

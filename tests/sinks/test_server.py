@@ -124,7 +124,7 @@ def test_two_jobs_on_one_host_stay_apart(host):
     host.job(1)
     host.launch("other", RANK=0, WORLD_SIZE=1, MASTER_PORT=1, MFU_EXPORTER_RUN="other")
     runs = [{sample.labels["run"] for sample in Scrape(port).samples} for port in (host.port, host.port_of("other"))]
-    assert runs == [{"default"}, {"other"}]
+    assert runs[0] != runs[1] == {"other"}
 
 
 @pytest.mark.slow
@@ -234,8 +234,8 @@ def test_nothing_is_left_on_disk(tmp_path):
 
 def test_every_series_has_the_runs_own_labels(monkeypatch):
     monkeypatch.setenv("MFU_EXPORTER_LABELS", 'team=x, owner=,model=mine ,team=a "b"\\ 5%=ü,')
-    scrape = Scrape(exporter.start(muted_alerts="trainingstraggler", mfu_floor=0.3).port)
-    common = {"team": 'a "b"\\ 5%=ü', "muted_alerts": "TrainingStraggler", "run": "default", "rank": "0"}
+    scrape = Scrape(exporter.start(run="sft", muted_alerts="trainingstraggler", mfu_floor=0.3).port)
+    common = {"team": 'a "b"\\ 5%=ü', "muted_alerts": "TrainingStraggler", "run": "sft", "rank": "0"}
     assert scrape.all("training_state")[0].labels == common | {"model": "mine", "state": "starting"}
     assert all(common.items() <= sample.labels.items() for sample in scrape.samples)
     assert scrape.value("training_mfu_floor_ratio") == 0.3

@@ -71,6 +71,7 @@ class OtlpSink(PushSink):
                 self._provider.force_flush()
 
     def _attributes(self, snapshot: Snapshot) -> dict[str, str]:
+        (snapshot,) = self.source.for_a_fleet([snapshot])
         return {"run": snapshot.run, "rank": str(snapshot.rank), **self._labels}
 
     def close(self) -> None:

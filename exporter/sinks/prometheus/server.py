@@ -13,6 +13,7 @@ from typing import Any
 
 from ...core.snapshot import ENDED_STATES, Snapshot, without_samples
 from ...runtime import local_socket
+from ...runtime.identity import in_pod
 from ...runtime.stderr import say
 from ..interface import Sink, Source
 from .http import Endpoint
@@ -47,7 +48,7 @@ class NodeMetricsServer(Sink):
         self.scrape_times = [Scrape(*each) for each in source.earlier_scrapes or ()]  # the latest that are waited for
         self._linger_seconds = LONGEST_SECONDS if settings.linger_seconds is None else settings.linger_seconds
         self._settings, self._errors = settings, source.errors
-        self._identify, self._labels = source.identify, source.labels
+        self._source, self._identify = source, source.identify
         self._snapshot: Callable[[], Snapshot] = lambda: without_samples(source.snapshot())
         self._selector = selectors.DefaultSelector()
         page = ExpositionRenderer()
@@ -81,6 +82,7 @@ class NodeMetricsServer(Sink):
         self._selector.register(self._woken, selectors.EVENT_READ, self._on_wake)
         if self._entry:
             self._entry.start()
+        self._source.job_name()
         self._join()
         self._thread.start()
 
@@ -160,6 +162,8 @@ class NodeMetricsServer(Sink):
 
     def _tick(self) -> None:
         self._endpoint.drop_slow_clients()
+        if not self._stopped.is_set():
+            self._source.job_name()  # which is claimed early, whether or not this rank ever serves
         self._hear_followers()
         if not self._stopped.is_set() and self._identify().job != self._job:
             self._endpoint.close()
@@ -237,9 +241,17 @@ class NodeMetricsServer(Sink):
         self._hear_followers()
         self._served = self._snapshot()
         linger_seconds = self._linger_seconds if self.scrape_times or self._settings.linger_seconds else 0.0
-        self._page = [without_doubtful_failure(each, linger_seconds) for each in self._peers.with_own(self._served)]
+        ranks = [without_doubtful_failure(each, linger_seconds) for each in self._peers.with_own(self._served)]
+        page = ranks + self._runs_beside(self._served) + self._peers.other_runs()
+        page = page if in_pod() else self._source.for_a_fleet(page)
+        self._page = page[: len(ranks)]
         self._needs_broadcast = True  # a successor must start from totals no lower than these
-        return self._page + self._runs_beside(self._served) + self._peers.other_runs()
+        return page
+
+    def _labels(self) -> dict[str, str]:
+        """In a pod, Prometheus names a job after its controller or its pod. `spans` tells it which is right."""
+        own = self._source.job_name() if in_pod() else None
+        return self._source.labels() | ({"spans": "pod" if own.is_on_one_host else own.name} if own else {})
 
     def _note_request(self, path: str, address: str, headers: Message) -> None:
         """Unless `linger_seconds` is set, only a client that is sure to come again is waited for."""
