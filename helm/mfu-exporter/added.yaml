@@ -38,3 +38,11 @@
         podSelector:
           matchLabels:
             app.kubernetes.io/name: prometheus
+  rules:
+    criticalGpuHours: 8
+  alerts:
+    stalled:
+      after: 3m
+      limits: {working: 4h}
+    restartLoop: {enabled: true, severity: critical, restarts: 3, recoveredAfter: 30m}
+    lossNotFinite: {enabled: true, severity: critical, for: 3m}

@@ -84,6 +84,9 @@ rules:
   longWindow: 30m
   # At least two scrape intervals, and longer than `interval`. Ranks that stop within half of it stopped together.
   shortWindow: 2m
+  # A hang, a failure, a restart loop or a divergence whose severity is `critical` is only a warning with fewer GPU-hours
+  # than this at stake. Those are the run's GPUs, times one more than the hours that it has trained. With 0 all are critical.
+  criticalGpuHours: 8
   # Labels for every alert.
   alertLabels: {}
   # Grafana's address, such as https://grafana.example.org. Without it an alert's dashboard_url is only a path.
@@ -91,7 +94,7 @@ rules:
   # The full address at which you serve docs/runbook.md. Without it alerts have no runbook_url.
   runbookUrl: ""
 
-# Keep each `for` longer than rules.window, so that one slow step cannot raise an alert.
+# Keep the `for` of a slowdown longer than rules.window, so that one slow step cannot raise an alert.
 alerts:
   mfuDrop:
     enabled: true
@@ -112,7 +115,9 @@ alerts:
   stalled:
     enabled: true
     severity: critical
-    # How long a rank may go without a step in each state, after rules.shortWindow.
+    # How long a run that is seen to hang may go without a step.
+    after: 3m
+    # How long any other run may, in each state, after rules.shortWindow.
     limits:
       starting: 45m
       training: 10m
@@ -120,6 +125,18 @@ alerts:
       generate: 30m
       reference: 30m
       checkpoint: 45m
+      # In any state, while a rank shows signs of life.
+      working: 4h
+  restartLoop:
+    enabled: true
+    severity: critical
+    # So many restarts in a row are a loop, until a launch has trained for `recoveredAfter`.
+    restarts: 3
+    recoveredAfter: 30m
+  lossNotFinite:
+    enabled: true
+    severity: critical
+    for: 3m
   straggler:
     enabled: true
     severity: warning
@@ -144,7 +161,7 @@ alerts:
     severity: critical
     # The time that a restart may take.
     for: 8m
-    # This alert and the next resolve this long after the run was last seen.
+    # The alerts on a run that has gone resolve this long after the run was last seen.
     forgetAfter: 1h
   # A run that was cancelled or pre-empted.
   runVanished:

@@ -1,6 +1,5 @@
 {{/* Fills in a file of rules/. Those are plain Prometheus YAML, which Helm does not run, with blanks such as
-${rules.window}. A blank is a path into `words`. After it, " in seconds" turns a duration into a number, and
-" and a=b" adds a label to a set of them. */}}
+${rules.window}. A blank is a path into `words`. After it, " in seconds" turns a duration into a number. */}}
 {{- define "mfu.fill" }}
 {{- $text := .root.Files.Get (print "rules/" .file ".yaml") }}
 {{- if not .words.selector }}
@@ -22,8 +21,6 @@ ${rules.window}. A blank is a path into `words`. After it, " in seconds" turns a
 {{- if hasSuffix " in seconds}" $found }}
 {{- include "mfu.seconds" $value }}
 {{- else if kindIs "map" $value }}
-{{- $value = deepCopy $value }}
-{{- range without (rest $parts) "and" }}{{ $_ := set $value (splitList "=" . | first) (splitList "=" . | last) }}{{ end }}
 {{- toJson $value }}
 {{- else }}
 {{- $value }}

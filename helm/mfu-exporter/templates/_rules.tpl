@@ -18,20 +18,32 @@ gpuResources: {{ regexReplaceAll "[^a-zA-Z0-9|]" (join "|" .Values.gpuResources)
 teamLabel: label_{{ regexReplaceAll "[^a-zA-Z0-9]" (dig "labelsFromPod" "team" "team" .Values.podMonitor) "_" }}
 # A rank is remembered for longer than its alert lasts, so that those which outlived it do not become the first.
 memory: {{ include "mfu.seconds" $alerts.rankLost.forgetAfter | float64 | mulf 2 | ceil | int }}s
-startWithoutGap: {{ subf (include "mfu.seconds" $alerts.stalled.limits.starting) (include "mfu.seconds" $alerts.rankLost.for) | ceil | max 1 }}
 # Ranks that stop within this many seconds of each other stopped together. It is at least one scrape interval.
 together: {{ divf (include "mfu.seconds" $rules.shortWindow) 2 | quote }}
+halfWindow: {{ include "mfu.seconds" $rules.shortWindow | mulf 500 | int }}ms
+# The causes of a failure that are a request to stop, and the part of slurm_job that is an array's index.
+stops: SIG(TERM|INT|HUP|QUIT|USR[12])|KeyboardInterrupt|exit code 1(30|43)
+arrayTask: '[^_.]*(_[0-9]+)?.*'
+# Matchers for the runs that get an alert. An incident that nobody is told of must not stand in for one that follows.
+wanted:
+  {{- range $key, $name := dict "stalled" "Stalled" "lossNotFinite" "LossNotFinite" "restartLoop" "RestartLoop" }}
+  {{ $key }}: {{ (index $alerts $key).enabled | ternary (printf `muted_alerts!~".*Training%s.*"` $name) `run=""` | toJson }}
+  {{- end }}
 floor: {{ $alerts.mfuLow.enabled | ternary $alerts.mfuLow.threshold 0 | quote }}
 # For an alert's own text. %q keeps a run's name text inside a query.
 title: {{ `{{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }}` | toJson }}
+onCulprit: {{ `{{ with $labels.rank }} on rank {{ . }}{{ with $labels.node }} (node {{ . }}){{ end }}{{ else }}{{ with $labels.node }} on node {{ . }}{{ end }}{{ end }}` | toJson }}
 thisRun: {{ `printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job` | toJson }}
 {{- end }}
 
 {{/* One file of rules/alerts, with the values of its alert. */}}
 {{- define "mfu.alert" }}
 {{- $rules := .root.Values.rules }}
-{{- $name := .root.Files.Get (print "rules/alerts/" .file ".yaml") | regexFind "alert: \\w+" | trimPrefix "alert: " }}
-{{- $labels := pick .values "severity" "state" }}
+{{- $text := .root.Files.Get (print "rules/alerts/" .file ".yaml") }}
+{{- $name := regexFind "alert: \\w+" $text | trimPrefix "alert: " }}
+{{- /* An incident that is set to be critical is so only if enough is at stake. Any other severity is used as it is. */}}
+{{- $isGraded := and (eq .values.severity "critical") (contains "run:training_incident:" $text) }}
+{{- $labels := dict "severity" ($isGraded | ternary "{{ $labels.severity }}" .values.severity) }}
 {{- with .words.scopeName }}{{ $_ := set $labels "scope" . }}{{ end }}
 {{- $dashboard := print ($rules.grafanaUrl | default "" | trimSuffix "/") `/d/mfu-run?var-run={{ urlquery $labels.run }}` }}
 {{- range list "namespace" "cluster" "slurm_job" }}
@@ -42,6 +54,7 @@ thisRun: {{ `printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.clu
 {{- $links = printf "%s\n    runbook_url: %s" $links (print $rules.runbookUrl "#" (lower $name) | toJson) }}
 {{- end }}
 {{- $own := dict "labels" (merge $labels $rules.alertLabels) "links" $links "unmuted" (printf `muted_alerts!~".*%s.*"` $name) }}
+{{- $_ := set $own "notInAlert" ($isGraded | ternary "verdict" "verdict, severity") }}
 {{ include "mfu.fill" (dict "root" .root "file" (print "alerts/" .file) "words" (merge $own (omit .values "enabled") .words)) }}
 {{- end }}
 
@@ -53,17 +66,13 @@ thisRun: {{ `printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.clu
 - name: mfu-exporter
   interval: {{ .Values.rules.interval }}
   rules:
-    {{- range list "states" "work" "endings" "ranks" "drop" }}
+    {{- range list "states" "work" "endings" "hangs" "failures" "restarts" "loss" "incidents" "ranks" "drop" }}
     {{- include "mfu.fill" (dict "root" $ "file" (print "recording/" .) "words" $words) | nindent 4 }}
     {{- end }}
     # ---- Alerts ----
     {{- range $key, $values := $words.alerts }}
     {{- if or $values.enabled $values.ownFloors }}
     {{- include "mfu.alert" (dict "root" $ "file" $key "values" $values "words" $words) | nindent 4 }}
-    {{- range $state, $limit := omit ($values.limits | default dict) "training" }}
-    {{- $own := dict "severity" $values.severity "state" $state "limit" $limit }}
-    {{- include "mfu.alert" (dict "root" $ "file" "stalled-in-state" "values" $own "words" $words) | nindent 4 }}
-    {{- end }}
     {{- end }}
     {{- end }}
 - name: mfu-exporter-dashboards

@@ -1,24 +1,21 @@
-# Something broke, and this rank was the first to go. A rank that surely outlived another only followed it down, and
-# is left out. So the earliest that it can have gone is held against the latest that the first can have.
-# A failure is dated to a second, as clocks differ. A rank that vanished may have run until the scrape that missed it.
+# The run has failed. It has not come back in ${for}, or its other ranks hang.
 - alert: TrainingRankLost
   expr: |-
-    rank:training_lost:timestamp{${unmuted}, ${scope}}
-    and on (${run}) run:training_broken:ranks{${scope}}
-    unless (
-      rank:training_lost:timestamp{cause="vanished", ${scope}} or rank:training_lost:timestamp{${scope}} - 1
-    ) > on (${run}) group_left () min by (${run}) (
-      rank:training_lost:timestamp{cause="vanished", ${scope}} + ${rules.shortWindow in seconds} or rank:training_lost:timestamp{${scope}}
+    group without (${notInAlert}) (run:training_incident:timestamp{verdict="failed", ${unmuted}, ${scope}})
+    and on (${run}) (
+      time() - rank:training_lost:timestamp{${scope}} >= ${for in seconds}
+      or run:training_hung:state{${scope}} and on (${run}) time() - rank:training_lost:timestamp{${scope}} >= ${alerts.stalled.after in seconds}
+      or ALERTS{alertname="TrainingRankLost", alertstate="firing", ${scope}}
     )
-  for: ${for}
+  for: ${rules.interval}
   labels: ${labels}
   annotations:
     summary: >-
-      Rank {{ $labels.rank }} of ${title} is lost
+      ${title} has failed${onCulprit}
     description: >-
-      Rank {{ $labels.rank }} of ${title}
-      {{ if eq $labels.cause "vanished" }}vanished without finishing{{ else }}failed ({{ $labels.cause }}){{ end }},
-      and has not come back in ${for}.
+      ${title} {{ if eq $labels.cause "vanished" }}lost a process without a word{{ else }}failed ({{ $labels.cause }}){{ end -}}
+      ${onCulprit}{{ with $labels.location }}, at {{ . }}{{ end }}, and has not come back.
+      {{- if not (or $labels.rank $labels.node) }} The evidence singles out no rank.{{ end }}
     cause: >-
       {{ $labels.cause }}
     ${links}

@@ -1,9 +1,7 @@
 # A run that was training has gone as a whole, with no finish and no failure, as when it is cancelled or pre-empted.
 - alert: TrainingRunVanished
   expr: |-
-    topk by (${run}) (1, group without (rank, node, pod, cause) (rank:training_lost:timestamp{${unmuted}, ${scope}}))
-    and on (${run}) max_over_time(run:training_window:rate{of="steps", ${scope}}[${memory}]) > 0
-    unless on (${run}) run:training_broken:ranks{${scope}}
+    group without (${notInAlert}) (run:training_incident:timestamp{verdict="vanished", ${unmuted}, ${scope}})
   for: ${for}
   labels: ${labels}
   annotations:

@@ -27,20 +27,3 @@
         unless on (${run}) last_over_time(run:training_state:ranks{${scope}}[${memory}])
       )
     ))
-
-# The running ranks that have made no step lately.
-- record: rank:training_stalled:state
-  expr: |-
-    rank:training_state:live{state!="idle", ${scope}}
-    unless on (${rank}) changes(training_steps_total{${selector}}[${rules.shortWindow}]) > 0
-    unless on (${rank}) changes(training_last_step_timestamp_seconds{${selector}}[${rules.shortWindow}]) > 0
-
-# Those of them that only wait for another rank. On a GPU the host does not block in a collective. There a waiting
-# rank is one that has entered more collectives than some other.
-- record: rank:training_stalled:waiting
-  expr: |-
-    rank:training_stalled:state{${scope}} and on (${rank}) (
-      training_sync_waiting{${selector}} == 1
-      or on (${rank}) training_collectives{${selector}}
-        > on (${run}, group) group_left () min by (${run}, group) (training_collectives{${selector}})
-    )

@@ -4,8 +4,9 @@
 - record: run:training_verdict:timestamp
   expr: |-
     time() * group by (${run}, verdict) (
-      label_replace(run:training_broken:ranks{${scope}}, "verdict", "failed", "", "")
-      or on (${run}) label_replace(ALERTS{alertname="TrainingStalled", alertstate="firing", restarting="", ${scope}}, "verdict", "stalled", "", "")
+      label_replace(run:training_launches:count{${scope}} > ${alerts.restartLoop.restarts}, "verdict", "restarting", "", "")
+      or on (${run}) run:training_trouble:info{verdict=~"stalled|diverged", ${scope}}
+      or on (${run}) label_replace(run:training_broken:ranks{${scope}}, "verdict", "failed", "", "")
       or on (${run}) (
         label_replace(ALERTS{alertname=~"Training.+", alertstate="firing", ${scope}}, "verdict", "degraded", "", "")
         and on (${run}) run:training_labels:info{${scope}}

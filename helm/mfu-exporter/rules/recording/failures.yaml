@@ -1,0 +1,61 @@
+# ---- Which rank made a run fail ----
+
+# The culprits of the agents' verdicts on a run that has broken down. Where it names nobody there is no `rank`.
+- record: rank:training_blamed:timestamp
+  expr: |-
+    time() * group by (${rank}, kind, location) (label_replace(
+      max_over_time(training_verdict{kind=~"failed|out_of_memory", ${selector}}[${rules.shortWindow}])
+      or on (${run}) max_over_time(training_verdict{kind="hang", ${selector}}[${rules.shortWindow}])
+      or on (${run}) max_over_time(training_verdict{kind="killed", ${selector}}[${rules.shortWindow}]),
+      "rank", "$1", "culprit", "(.*)"
+    ))
+
+# The ranks that went while they waited for another.
+- record: rank:training_victim:timestamp
+  expr: |-
+    max by (${rank}) (
+      rank:training_gone:timestamp{${scope}} - ${together}
+        <= on (${rank}) group_left () max_over_time(rank:training_waiting:timestamp{${scope}}[${rules.longWindow}])
+      or on (${rank}) rank:training_gone:timestamp{${scope}}
+        and on (${rank}) max_over_time(training_victim{${selector}}[${rules.longWindow}])
+        and on (${rank}) last_over_time(rank:training_failed:timestamp{${scope}}[${rules.longWindow}])
+    )
+
+# The lost ranks that may have gone first, victims apart. A rank that surely outlived another only followed it down.
+# So the earliest that it can have gone is held against the latest that the first can have. A failure is dated to a
+# second, as clocks differ. A rank that vanished may have run until the scrape that missed it.
+- record: rank:training_first_lost:timestamp
+  expr: |-
+    rank:training_lost:timestamp{cause!="torchrun", ${scope}}
+    unless on (${rank}) rank:training_victim:timestamp{${scope}}
+    unless (
+      rank:training_lost:timestamp{cause="vanished", ${scope}} or rank:training_lost:timestamp{${scope}} - 1
+    ) > on (${run}) group_left () min by (${run}) (
+      (rank:training_lost:timestamp{cause="vanished", ${scope}} + ${rules.shortWindow in seconds} or rank:training_lost:timestamp{${scope}})
+      unless on (${rank}) rank:training_victim:timestamp{${scope}}
+    )
+
+# The ranks that may have made the run fail, valued as those of a hang are. They are those that the agent blames. Or
+# they went first, with an error that the loss of a peer does not raise, or without one. Or the lost ones waited for them.
+- record: rank:training_failure:suspect
+  expr: |-
+    max without (kind, state) (
+      label_replace(
+        (rank:training_lost:timestamp{${scope}} or on (${rank}) rank:training_state:live{${scope}}) ^ 0
+        * on (${rank}) group_left (kind, location) topk by (${rank}) (1,
+          last_over_time(rank:training_blamed:timestamp{rank!="", ${scope}}[${rules.window}])
+            >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${scope}})
+        ) ^ 0,
+        "cause", "hang", "kind", "hang"
+      )
+      or on (${run}) (
+        (
+          rank:training_first_lost:timestamp{cause!~"vanished|RuntimeError|Dist.*Error|SIGABRT|${stops}", ${scope}} ^ 0
+          or on (${run}) 0 * rank:training_first_lost:timestamp{${scope}}
+          or on (${run}) label_replace(rank:training_hang:suspect{${scope}}, "cause", "hang", "", "")
+            and on (${run}) rank:training_victim:timestamp{${scope}}
+        )
+        unless on (${run}) last_over_time(rank:training_blamed:timestamp{kind="hang", ${scope}}[${rules.window}])
+          >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${scope}})
+      )
+    )
