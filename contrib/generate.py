@@ -29,6 +29,7 @@ from exporter.recording.hooks.install import BESIDE_THE_ADAPTERS
 
 ROOT = Path(__file__).resolve().parents[1]
 CHART = ROOT / "helm/mfu-exporter"
+ALERTMANAGER = ROOT / "contrib/alertmanager"
 TABLE_HEADING = "| Name | Type | Labels | OpenTelemetry name and unit | Meaning |\n"
 PATCH_HEADING = "| Library | What | Why |\n|---|---|---|\n"
 
@@ -51,6 +52,25 @@ def rules(*helm_arguments):
     text = re.sub(r"\n{3,}", "\n\n", "".join(f"{line[2:].rstrip()}\n" for line in groups)).rstrip() + "\n"
     assert yaml.safe_load(text)["groups"]
     return "# Made from helm/mfu-exporter by `make generate`.\n" + text
+
+
+def stack_values():
+    """The Alertmanager example, as values of kube-prometheus-stack.
+
+    Helm replaces a list whole, so the stack's own inhibitions are given again. They match by namespace, and so must
+    leave the training alerts alone: one run's page would hold back another's warning of the same name.
+    """
+    config = json.loads(json.dumps(yaml.safe_load((ALERTMANAGER / "alertmanager.yml").read_text())))  # no anchors
+    config["route"]["routes"].append({"matchers": ['alertname =~ "Watchdog|InfoInhibitor"'], "receiver": "null"})
+    for source, severities, equal in (
+        ('severity = "critical"', "warning|info", ["namespace", "alertname"]),
+        ('severity = "warning"', "info", ["namespace", "alertname"]),
+        ('alertname = "InfoInhibitor"', "info", ["namespace"]),
+    ):
+        targets = [f'severity =~ "{severities}"', 'alertname !~ "Training.+"']
+        config["inhibit_rules"].append({"source_matchers": [source], "target_matchers": targets, "equal": equal})
+    values = yaml.safe_dump({"alertmanager": {"config": config}}, sort_keys=False, default_flow_style=None, width=120)
+    return "# Values for kube-prometheus-stack. Made from alertmanager.yml by `make generate`.\n" + values
 
 
 def metric_reference():
@@ -105,6 +125,7 @@ def architecture_page():
 def generated():
     files = {ROOT / "contrib/prometheus/rules.yaml": rules(), ROOT / "docs/metrics.md": metric_reference()}
     files[ROOT / "docs/architecture.md"] = architecture_page()
+    files[ALERTMANAGER / "kube-prometheus-stack.yaml"] = stack_values()
     for name, module in (("mfu-fleet.json", fleet), ("mfu-run.json", run)):
         # A chart can read only files that are inside it.
         for folder in (ROOT / "contrib/grafana/dashboards", CHART / "dashboards"):
