@@ -1,0 +1,1 @@
+"""Real jobs that go wrong, and the notifications that they cause."""
