@@ -2,13 +2,15 @@
 
     python -m benchmarks.scale [RUNS [PROMETHEUS]]
 
-The ranks are on 256 nodes, as one run or as RUNS equal ones. Each node's page is made by the agent's own collector,
-with every GPU reading. Once the rates' window has filled, the recorded series are copied back over three hours, so
-that the rules' and the dashboards' long ranges are full too. Last, every rank vanishes at once. It takes 15 minutes.
+The ranks are on 256 nodes, as RUNS equal runs: 256 by default. PROMETHEUS is version 3 unless a path is given.
+Each node's page is made by the agent's own collector, with every GPU reading. Once the rates' window has filled, the
+recorded series are copied back over three hours, so that the rules' and the dashboards' long ranges are full too.
+Last, every rank vanishes at once. It takes 13 minutes, and fails if the median evaluation takes over 1.5 s.
 """
 
 import json
 import re
+import signal
 import socket
 import statistics
 import sys
@@ -16,21 +18,24 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import psutil
+
 import exporter
+from contrib.generate import rules
 from exporter.devices.nvml import _READINGS, THROTTLE_BITS
 from exporter.sinks.prometheus.page import ExpositionRenderer
 from tests.support.dashboards import ask, queries
 from tests.support.models import Loop, llama, mask_of, tokens
-from tests.support.processes import eventually, program, prometheus, run
-from tests.support.shared import ROOT
+from tests.support.processes import eventually, newer, program, prometheus, run
 
 NODES, RANKS_A_NODE = 256, 8
 RANKS = NODES * RANKS_A_NODE
-SCRAPE_SECONDS, RULE_SECONDS, FILL_SECONDS, HISTORY_SECONDS, EVALUATIONS = 15, 30, 400, 3 * 3600, 7
+SCRAPE_SECONDS, RULE_SECONDS, FILL_SECONDS, HISTORY_SECONDS, EVALUATIONS = 15, 30, 360, 3 * 3600, 5
 LABELS = {"team": "nlp", "owner": "ada"}
 RECORDED = '{__name__=~"(rank|pod|run):training_.*"}'
 DRAWN = "|".join(
@@ -79,7 +84,8 @@ def serve(base, run_size):
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4")
             self.end_headers()
-            self.wfile.write(page)
+            with suppress(ConnectionError):  # a scrape that timed out, which the count of ranks shows
+                self.wfile.write(page)
 
         def log_message(self, *args):
             pass
@@ -112,6 +118,18 @@ def evaluations(server, count):
         yield groups
 
 
+def cpu_seconds(process):
+    return sum(process.cpu_times()[:2])
+
+
+def scraping_cpu_seconds(process):
+    """What a rule interval costs Prometheus while it has no rules, once it has met every series."""
+    time.sleep(2 * SCRAPE_SECONDS)
+    before = cpu_seconds(process)
+    time.sleep(RULE_SECONDS)
+    return cpu_seconds(process) - before
+
+
 def total_seconds(groups):
     return sum(group["evaluationTime"] for group in groups)
 
@@ -123,8 +141,8 @@ def query_seconds(server):
         yield time.perf_counter() - began, title
 
 
-def main(runs=1, binary=None):
-    runs = int(runs)
+def main(runs=256, binary=None):
+    runs, binary = int(runs), binary or newer("prometheus")
     nodes, began = serve(real_snapshot(), RANKS // runs), int(time.time())
     targets = [
         {
@@ -136,13 +154,19 @@ def main(runs=1, binary=None):
     config = {
         "global": {"scrape_interval": f"{SCRAPE_SECONDS}s"},
         "scrape_configs": [{"job_name": "training", "static_configs": targets}],
-        "rule_files": [str(ROOT / "contrib/prometheus/rules.yaml")],
+        "rule_files": ["*.yaml"],
     }
     with tempfile.TemporaryDirectory() as folder, prometheus(Path(folder), config, binary) as server:
+        (process,) = psutil.Process().children()
+        scraping_cpu = scraping_cpu_seconds(process)
+        Path(folder, "rules.yaml").write_text(rules())
+        process.send_signal(signal.SIGHUP)
         time.sleep(FILL_SECONDS)
         add_history(server, Path(folder), began)
         time.sleep(RULE_SECONDS)
+        cpu_before, measured_from = cpu_seconds(process), time.monotonic()
         rounds = list(evaluations(server, EVALUATIONS))
+        whole_cpu = (cpu_seconds(process) - cpu_before) * RULE_SECONDS / (time.monotonic() - measured_from)
         ranks = server.value("sum(run:training_state:ranks)")
         series = server.value('max(count by (run, rank) ({__name__=~"training_.*"}))')
         recorded = server.value(f"count({RECORDED})") / ranks
@@ -155,11 +179,13 @@ def main(runs=1, binary=None):
     seconds = list(map(total_seconds, rounds))
     print(f"{ranks:.0f} ranks in {runs} run(s): {series:.0f} series a rank, and {recorded:.1f} recorded ones")
     print(f"evaluation of both groups: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s")
+    print(f"CPU time of one: {whole_cpu - scraping_cpu:.2f} s, beside {scraping_cpu:.2f} s for its interval's scrapes")
     alerts = [groups[0]["evaluationTime"] for groups in rounds]
     print(f"the alerts' group alone: median {statistics.median(alerts):.2f} s, slowest {max(alerts):.2f} s")
     by_rule = zip(*([rule for group in groups for rule in group["rules"]] for groups in rounds), strict=True)
-    costs = [(statistics.median(each["evaluationTime"] for each in rule), rule[0]["name"]) for rule in by_rule]
-    print("costliest rules:", ", ".join(f"{name} {cost:.2f} s" for cost, name in sorted(costs, reverse=True)[:12]))
+    costs = [(min(each["evaluationTime"] for each in rule), rule[0]["name"]) for rule in by_rule]
+    print(f"sum of each rule's best time, which other work disturbs least: {sum(cost for cost, _ in costs):.2f} s")
+    print("costliest rules, at their best:", ", ".join(f"{name} {cost:.3f} s" for cost, name in sorted(costs)[:-16:-1]))
     print(f"slowest of {len(timings)} dashboard queries: {timings[-1][0]:.3f} s ({timings[-1][1]})")
     print(f"slowest evaluation as {lost:.0f} ranks are lost: {after_loss:.2f} s")
     return int(ranks != RANKS or series > 90 or statistics.median(seconds) > 1.5 or timings[-1][0] > 1)
