@@ -9,7 +9,7 @@ OLDEST_TORCH := 2.8.0
 NEWEST_TORCH := 2.16.0
 
 .PHONY: demo test test-rest test-any-torch test-matrix test-all lint
-.PHONY: gpu-wheels gpu-check generate payload tools frameworks programs matrix
+.PHONY: gpu-wheels gpu-check generate payload payload-pins tools frameworks programs matrix
 
 demo: $(VENV)/.demo
 	$(BIN)/mfu-exporter demo $(if $(STEPS),--steps $(STEPS)) $(ARGS)
@@ -63,6 +63,14 @@ generate: $(VENV)/.dev
 payload:
 	rm -rf build/payload
 	$(PYTHON) contrib/payload/build.py build/payload
+
+# Pins the payload's libraries, with their hashes, at the newest versions that its oldest Python can run.
+payload-pins: $(VENV)/.dev
+	for each in contrib/payload/requirements/*.in; do \
+		$(BIN)/uv pip compile --quiet --upgrade $$each --excludes contrib/payload/requirements/excluded.txt \
+			--python-version 3.10 --python-platform linux --generate-hashes --no-header --no-annotate \
+			--output-file $${each%.in}.txt || exit; \
+	done
 
 # For the operations tests: Helm, a Kubernetes API server, a Prometheus with Kubernetes discovery, Compose,
 # Prometheus 3, VictoriaMetrics, and Pythons for the payload: one too old, the oldest and the newest.

@@ -63,6 +63,10 @@ jobs:
         run: |
           docker build --file contrib/payload/Dockerfile --tag "mfu-exporter-payload:$VERSION" .
           docker save --output "dist/mfu-exporter-payload-$VERSION.tar" "mfu-exporter-payload:$VERSION"
+      - name: Keep the image's bill of materials
+        run: |
+          docker run --rm "mfu-exporter-payload:$VERSION" cat /payload/current/sbom.cdx.json \
+            > "dist/mfu-exporter-payload-$VERSION.cdx.json"
       - uses: actions/upload-artifact@v4
         with:
           name: mfu-exporter-${{ env.VERSION }}

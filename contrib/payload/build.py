@@ -2,91 +2,110 @@
 
     python contrib/payload/build.py FOLDER [--machine aarch64]
 
-It holds the agent and the libraries that it needs beside torch and numpy. Those are moved inside the package, and
-their imports rewritten, so the job and the agent never see each other's copies.
+If FOLDER is a payload already, this adds a version to it, and then points `current` at that in one step. Jobs that run
+keep the version that they began with, and slurm.env stays as it is.
 """
 
 import argparse
+import binascii
+import json
+import os
 import platform
-import re
+import runpy
+import secrets
 import shutil
 import subprocess
 import sys
-import tempfile
-import zipfile
+import time
 from pathlib import Path
+
+from libraries import add_libraries, patch
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
-# Each library's module, and its last version for the oldest Python. psutil's one build serves every Python.
-PURE = {
-    "platformdirs": "platformdirs==4.12.4",
-    "prometheus_client": "prometheus-client==0.27.0",
-    "pynvml": "nvidia-ml-py==13.620.70",
-    "wrapt": "wrapt==2.5.2",
-}
-PSUTIL, MSGSPEC = "psutil==7.2.2", "msgspec==0.23.0"
-SCRIPTS = ("run", "task-prolog", "slurm.env", "user-site.pth")
+VERSION = runpy.run_path(ROOT / "exporter/version.py")["__version__"]
+SCRIPTS = {"run": 0o644, "user-site.pth": 0o644, "mfu-exporter": 0o755, "task-prolog": 0o755}
 # The folder that goes on a job's PYTHONPATH. A chart and a payload of different releases meet here, so it never moves.
 HOOKS = "exporter/cli/bootstrap"
-_MOVED = "|".join((*PURE, "psutil"))
 
 
-def fetch(requirements, python, platforms, into, licences):
-    options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--python-version={python}"]
-    options += [f"--platform={each}" for each in platforms]
-    with tempfile.TemporaryDirectory() as wheels:
-        subprocess.run(
-            [sys.executable, "-m", "pip", "download", f"--dest={wheels}", *options, *requirements], check=True
-        )
-        for wheel in Path(wheels).iterdir():
-            with zipfile.ZipFile(wheel) as archive:
-                archive.extractall(into)
-    for about in into.glob("*.dist-info"):
-        shutil.copytree(about, licences / about.name, dirs_exist_ok=True)
-        shutil.rmtree(about)
+def bill_of_materials(libraries, base_image):
+    """In CycloneDX's format."""
+    images = []
+    if base_image:
+        named, _, digest = base_image.partition("@")
+        name, _, tag = named.partition(":")
+        purl = f"pkg:docker/{name}@{digest.replace(':', '%3A') or tag}"
+        images.append({"type": "container", "name": name, "version": tag, "purl": purl})
+    own = {"type": "application", "name": "mfu-exporter", "version": VERSION}
+    return {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "version": 1,
+        "metadata": {"component": {**own, "licenses": [{"license": {"id": "Apache-2.0"}}]}},
+        "components": [*libraries, *images],
+    }
 
 
-def with_private_imports(source, depth):
-    """`depth` is the number of packages that the module is in."""
-    home = "." * depth + "_libraries"
-    source = source.replace("sys.modules['psutil']", "sys.modules[__package__]")  # where psutil looks itself up
-    source = re.sub(rf"^( *)import ({_MOVED})(?= as |\s*$|  #)", rf"\1from {home} import \2", source, flags=re.M)
-    source = re.sub(rf"^( *)from ({_MOVED})\b(?=[\w.]* import )", rf"\1from {home}.\2", source, flags=re.M)
-    return re.sub(r"^( *)(?=(import|from) msgspec\b)", rf"\1from {home} import lend_msgspec; ", source, flags=re.M)
+def build_version(folder, machine, base_image):
+    package = folder / "exporter"
+    shutil.copytree(ROOT / "exporter", package, ignore=shutil.ignore_patterns("__pycache__"))
+    bootstrap = package / "autostart/bootstrap"
+    patch(bootstrap / "_mfu_exporter_hooks.py", "IS_PAYLOAD = False", "IS_PAYLOAD = True")
+    with open(bootstrap / "sitecustomize.py", "a") as file:
+        file.write("# end\n")  # by which `run` knows that the file is whole
+    shutil.copytree(bootstrap, folder / HOOKS)
+    libraries = add_libraries(folder, machine)
+    shutil.copy(ROOT / "LICENSE", folder / "licenses")
+    (folder / "sbom.cdx.json").write_text(json.dumps(bill_of_materials(libraries, base_image), indent=2))
+    files = sorted(each for each in package.rglob("*") if each.is_file())
+    sums = {str(each.relative_to(package)): binascii.crc32(each.read_bytes()) for each in files}
+    (package / "checksums.json").write_text(json.dumps(sums))
+    for each in folder.rglob("*"):
+        each.chmod(0o755 if each.is_dir() else 0o644)
 
 
-def build(folder, machine):
-    package, licences = folder / "exporter", folder / "licenses"
-    libraries, linux = package / "_libraries", [f"manylinux{each}_{machine}" for each in ("2014", "_2_28")]
-    for_commands = shutil.ignore_patterns("__pycache__", "cli", "tools")
-    shutil.copytree(ROOT / "exporter", package, ignore=for_commands)
-    shutil.copytree(package / "autostart/bootstrap", folder / HOOKS)
-    fetch(PURE.values(), PYTHONS[0], ["any"], libraries, licences)
-    fetch([PSUTIL], PYTHONS[0], linux, libraries, licences)
-    for each in libraries.iterdir():  # such as a wheel's examples
-        if each.name.removesuffix(".py") not in (*PURE, "psutil"):
-            shutil.rmtree(each) if each.is_dir() else each.unlink()
-    for module in package.rglob("*.py"):
-        depth = len(module.relative_to(package).parts)
-        module.write_text(with_private_imports(module.read_text("utf-8"), depth), "utf-8")
-    for python in PYTHONS:
-        fetch([MSGSPEC], python, linux, libraries / f"cpython-{python.replace('.', '')}", licences)
-    (libraries / "__init__.py").touch()
-    shutil.copy(HERE / "lend_msgspec.py", libraries)
-    shutil.copy(ROOT / "LICENSE", licences)
-    for name in SCRIPTS:
-        shutil.copy(HERE / name, folder)
-    for each in (folder, *folder.rglob("*")):  # for every user, whatever the builder's umask
-        each.chmod(0o755 if each.is_dir() or each.name == "task-prolog" else 0o644)
+def install(folder, machine, base_image):
+    """Nothing that a job can reach is ever half written: each part is made aside, and then renamed."""
+    name = f"{VERSION}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(2)}"
+    (aside := folder / "versions" / f".{name}").mkdir(parents=True)
+    try:
+        build_version(aside / name, machine, base_image)
+        (aside / name).chmod(0o755)
+        (aside / name).rename(folder / "versions" / name)
+        (aside / "current").symlink_to(f"versions/{name}")
+        (aside / "current").replace(folder / "current")
+        if not os.path.lexists(folder / "exporter"):  # in a payload of 0.1.0, jobs may be running on it
+            (folder / "exporter").symlink_to("current/exporter")
+        settings = {} if os.path.lexists(folder / "slurm.env") else {"slurm.env": 0o644}
+        for script, mode in (settings | SCRIPTS).items():
+            shutil.copyfile(HERE / script, aside / script).chmod(mode)
+            (aside / script).replace(folder / script)
+    finally:
+        shutil.rmtree(aside)
+    return name
+
+
+def may_hold_a_payload(folder):
+    if not folder.is_dir():
+        return not folder.exists()
+    names = os.listdir(folder)
+    return not names or "task-prolog" in names or "versions" in names
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="where to put it: a new or empty folder")
+    parser.add_argument("folder", type=Path, help="a new or empty folder, or a payload to upgrade")
     parser.add_argument("--machine", default=platform.machine(), choices=("x86_64", "aarch64"))
+    parser.add_argument("--base-image", help="the image that will carry it, for the bill of materials")
     arguments = parser.parse_args()
-    if arguments.folder.exists() and (not arguments.folder.is_dir() or any(arguments.folder.iterdir())):
-        parser.error(f"{arguments.folder} is not an empty folder")
-    build(arguments.folder, arguments.machine)
+    if not may_hold_a_payload(arguments.folder):
+        parser.error(f"{arguments.folder} is neither an empty folder nor a payload")
+    os.umask(0o022)  # every user must be able to read it
+    try:
+        built = install(arguments.folder, arguments.machine, arguments.base_image)
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"error: the build failed: {error}")
+    print(f"New jobs get {arguments.folder / 'versions' / built}")
+    if not (arguments.folder / "exporter").is_symlink():
+        print(f"{arguments.folder / 'exporter'} is the old agent. Once its jobs have ended, remove it and build again.")

@@ -1,14 +1,16 @@
 """The payload, a Python that has only torch and numpy, and training scripts that never mention the product."""
 
 import importlib.metadata
+import socket
 import sys
 import sysconfig
 import venv
+from contextlib import contextmanager
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tests.support.processes import run
+from tests.support.processes import background, eventually, free_port, run
 from tests.support.shared import ROOT
 
 TRAINS = """
@@ -56,3 +58,23 @@ def bare_python(folder):
             if not (packages / top).exists():
                 (packages / top).symlink_to(each.locate_file(top))
     return folder / "bin/python"
+
+
+def prolog_gives(payload, *prefix, **variables):
+    """The variables that it sets."""
+    variables = {"SLURM_JOB_USER": "ada", "SLURM_JOB_ACCOUNT": "nlp"} | variables
+    lines = run(*prefix, "sh", payload / "task-prolog", check=False, **variables).stdout.splitlines()
+    return dict(line.removeprefix("export ").split("=", 1) for line in lines if line.startswith("export "))
+
+
+@contextmanager
+def collector(log):
+    """An OTLP collector that writes what it gets to the log. Yields its endpoint for each protocol."""
+    ports = {"grpc": free_port(), "http": free_port()}
+    flags = [f"--otlp-{name}-endpoint=127.0.0.1:{port}" for name, port in ports.items()]
+    flags += ["--exporter=blackhole", "--debug-log=metrics", "--debug-log-verbosity=detailed"]
+    binary = importlib.metadata.distribution("rotel").locate_file("rotel/rotel-agent")
+    with background(binary, "start", *flags, log=log, NO_COLOR=1):
+        for port in ports.values():
+            eventually(lambda port=port: socket.create_connection(("127.0.0.1", port)).close() or True)
+        yield {name: f"http://127.0.0.1:{port}" for name, port in ports.items()}

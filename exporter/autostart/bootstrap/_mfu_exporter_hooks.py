@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
-PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+# Without links, so that a process keeps its version of a payload when `current` is pointed at another.
+PACKAGE = os.path.realpath(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
+IS_PAYLOAD = False  # the payload's build sets it. A cluster injects that into every program, whether it trains or not
 # A project may have its own module called `exporter`, so the agent is loaded under this name unless it is imported.
 PRIVATE_NAME = "_mfu_exporter"
 OLDEST_TORCH = (2, 8)  # for the payload, which no job chose
@@ -37,6 +39,36 @@ def _bootstrap_of(spec: Any) -> str | None:
 
 def _is_the_agent(spec: Any) -> bool:
     return _bootstrap_of(spec) is not None
+
+
+@functools.cache
+def _damaged_file(prefix: str) -> str | None:
+    import binascii
+    import json
+
+    name = "checksums.json"
+    with suppress(OSError, ValueError):
+        with open(os.path.join(PACKAGE, name), "rb") as file:
+            checksums = json.load(file)
+        for name in filter(lambda each: each.startswith(prefix), checksums):
+            with open(os.path.join(PACKAGE, name), "rb") as file:
+                if binascii.crc32(file.read()) != checksums[name]:
+                    break
+        else:
+            return None
+    return os.path.join(PACKAGE, name)
+
+
+def check_payload(prefix: str) -> None:
+    """Its files whose names begin so. A part of a module may run, and a part of a shared object kills the process."""
+    if IS_PAYLOAD and (damaged := _damaged_file(prefix)):
+        raise ImportError(f"the payload must be built again, since {damaged} is missing, unreadable or changed")
+
+
+def _load_own(name: str, path: str) -> Any:
+    """One file of the package, without the rest."""
+    check_payload(path)
+    return _load(name, os.path.join(PACKAGE, path))
 
 
 def _load(name: str, path: str) -> Any:
@@ -82,8 +114,10 @@ class _PrivateName:
         if name == PRIVATE_NAME:
             # A job that has installed the agent keeps its own version, whatever a cluster injects.
             installed: Any = None if "exporter" in sys.modules else importlib.util.find_spec("exporter")
-            origin = installed.origin if _is_the_agent(installed) else os.path.join(PACKAGE, "__init__.py")
-            return importlib.util.spec_from_file_location(name, origin)
+            if _is_the_agent(installed):
+                return importlib.util.spec_from_file_location(name, installed.origin)
+            check_payload("")
+            return importlib.util.spec_from_file_location(name, os.path.join(PACKAGE, "__init__.py"))
         if name.partition(".")[0] != "exporter" or PRIVATE_NAME not in sys.modules:
             return None
         if name == "exporter":
@@ -114,15 +148,10 @@ def _is_helper() -> bool:
     return False
 
 
-def _is_injected() -> bool:
-    """By a cluster, into every program, rather than by a user who means to train."""
-    return os.path.isdir(os.path.join(PACKAGE, "_libraries"))
-
-
 def _torch_is_too_old() -> bool:
     """A cluster injects the agent into every image, whatever its torch."""
     version = tuple(int(part) for part in sys.modules["torch"].__version__.split(".")[:2] if part.isdecimal())
-    return version < OLDEST_TORCH and _is_injected()
+    return version < OLDEST_TORCH and IS_PAYLOAD
 
 
 def _complain(problem: str) -> None:
@@ -135,12 +164,12 @@ def _stand_by_in_rank(torch: Any) -> None:
         with _harmlessly():
             _start_with_first_backward(torch)
             # Now, since `sys.exit(main())` looks the function up before the agent can start.
-            _load("_mfu_exporter_exits", os.path.join(PACKAGE, "runtime", "system_exit.py")).raise_exits_as_objects()
+            _load_own("_mfu_exporter_exits", "runtime/system_exit.py").raise_exits_as_objects()
     multiprocessing = sys.modules.get("multiprocessing")
     is_worker = multiprocessing is not None and (_is_being_spawned() or multiprocessing.parent_process() is not None)
     if is_worker or _torch_is_too_old():
         return
-    if not _is_injected():
+    if not IS_PAYLOAD:
         _agent_module("autostart.standby").begin_in_rank(even_alone=True)
     elif any(name in os.environ for name in _SIGNS_OF_A_LAUNCH):
         _agent_module("autostart.standby").begin_in_rank()
@@ -160,7 +189,7 @@ def _start() -> None:
         if _torch_is_too_old():
             raise ImportError("it needs torch {}.{} or later".format(*OLDEST_TORCH))
         _agent_module("api").start()
-    except (ImportError, SyntaxError) as error:  # this Python lacks what the agent needs
+    except (ImportError, SyntaxError) as error:  # this Python or the payload lacks what the agent needs
         _complain(str(error))
     else:
         _has_started = True
@@ -168,8 +197,8 @@ def _start() -> None:
 
 def _start_with_first_backward(torch: Any) -> None:
     """For a program that has no optimizer of torch's."""
-    path = os.path.join(PACKAGE, "torch_compat", "first_backward.py")
-    _backward_hooks.append(_load("_mfu_exporter_first_backward", path).watch(torch, _start))
+    first_backward = _load_own("_mfu_exporter_first_backward", "torch_compat/first_backward.py")
+    _backward_hooks.append(first_backward.watch(torch, _start))
 
 
 def _start_with_first_optimizer(module: Any) -> None:

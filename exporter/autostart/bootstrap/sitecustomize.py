@@ -12,6 +12,8 @@ if __name__ == "sitecustomize":
     try:
         if sys.version_info[:2] >= (3, 10):  # noqa: UP036
             __import__("_mfu_exporter_hooks")
+    except Exception:  # a damaged payload, so the job has no agent
+        pass
     finally:
         sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
         _own = sys.modules.pop("sitecustomize")
