@@ -1,26 +1,25 @@
-"""Jobs that never mention the product, under a real sbatch with the shipped task prolog."""
+"""Jobs that never mention the product, under a real sbatch with the shipped plugin."""
 
 import json
+import os
 import shutil
 
 import pytest
 
-from tests.support.payload import SCRIPT
+from tests.support.payload import SCRIPT, prolog_gives
 from tests.support.processes import eventually, free_port, prometheus, run
+from tests.support.shared import ROOT
 from tests.support.slurm import slurm as start_slurm
 
 pytestmark = [pytest.mark.servers, pytest.mark.network]
 
-
-def prolog_gives(payload, **variables):
-    lines = run(payload / "task-prolog", SLURM_JOB_USER="ada", SLURM_JOB_ACCOUNT="nlp", **variables).stdout.splitlines()
-    return dict(line.removeprefix("export ").split("=", 1) for line in lines)
+PLUGIN = ROOT / "contrib/payload/slurm-plugin.c"
 
 
 def test_the_prolog_keeps_what_the_job_has_and_adds_nothing_twice(payload):
     given = prolog_gives(payload, PYTHONPATH="/a b:$HOME", MFU_EXPORTER_LABELS="team=own", MFU_EXPORTER_ADDRESS="::1")
     assert given == {
-        "PYTHONPATH": f"{payload}/exporter/cli/bootstrap:/a b:$HOME",
+        "PYTHONPATH": f"{(payload / 'exporter/cli/bootstrap').resolve()}:/a b:$HOME",
         "MFU_EXPORTER_LABELS": "owner=ada,team=nlp,team=own",
         "MFU_EXPORTER_TARGETS_DIR": "/shared/mfu-exporter/targets",
     }
@@ -40,13 +39,13 @@ def test_the_prologs_settings_may_be_written_as_people_write_them(payload, tmp_p
 @pytest.fixture
 def lab(payload, tmp_path, monkeypatch):
     monkeypatch.delenv("MFU_EXPORTER_PORT")
-    installed, targets = shutil.copytree(payload, tmp_path / "payload"), tmp_path / "targets"
+    installed, targets = shutil.copytree(payload, tmp_path / "payload", symlinks=True), tmp_path / "targets"
     targets.mkdir()
     options = {"TARGETS_DIR": targets, "PORT": free_port(), "PEAK_FLOPS": 1e9, "LINGER_SECONDS": 4}
     (installed / "slurm.env").write_text("".join(f"MFU_EXPORTER_{name}={value}\n" for name, value in options.items()))
     job = {"job_name": "training", "file_sd_configs": [{"files": [f"{targets}/*.json"]}]}
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
-    with start_slurm(installed / "task-prolog") as slurm, prometheus(tmp_path, config) as server:
+    with start_slurm((PLUGIN, installed)) as slurm, prometheus(tmp_path, config) as server:
         yield slurm, server, targets
 
 
@@ -85,3 +84,33 @@ def test_arrays_steps_and_jobs_that_share_a_node_are_each_found_and_leave_no_ent
     eventually(
         lambda: [each[0] for each in seen("training_mfu_ratio")] == ["next"] and len(list(targets.iterdir())) == 1
     )
+
+
+def test_a_task_runs_whatever_has_become_of_the_payload_in_a_container_or_not(payload, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    installed = shutil.copytree(payload, shared / "payload", symlinks=True)
+    hooks, prolog = (installed / "exporter/cli/bootstrap").resolve(), installed / "task-prolog"
+    with start_slurm((ROOT / "tests/support/container.c",), (PLUGIN, installed)) as slurm:
+
+        def path_of_a_task(*flags, **variables):
+            task = ("/bin/sh", "-c", 'read -r line; echo "$line $PYTHONPATH"; exit 7')
+            options = {"SLURM_CONF": slurm.folder / "slurm.conf", "PYTHONPATH": "/own", **variables}
+            done = run("srun", "--quiet", *flags, *task, stdin="input\n", check=False, **options)
+            assert (done.returncode, done.stdout[:6]) == (7, "input ")
+            assert [line for line in done.stderr.splitlines() if not line.startswith(("srun: ", "slurmstepd"))] == []
+            return done.stdout[6:-1]
+
+        assert path_of_a_task() == f"{hooks}:/own"
+        assert path_of_a_task(IMAGE_LACKS="/mnt") == f"{hooks}:/image"
+        assert path_of_a_task(IMAGE_LACKS=shared) == "/image"
+        assert path_of_a_task(IMAGE_LACKS="/dev") == "/image"
+        assert path_of_a_task(f"--task-prolog={prolog}") == f"{hooks}:/own"  # as Slurm itself reads it
+        prolog.write_text("cat; echo noise; echo noise >&2; printf 'export PYTHONPATH=/o'; exit 1")
+        assert path_of_a_task() == "/own"
+        prolog.unlink()
+        os.mkfifo(prolog)  # so that it hangs, as on a file system whose server is gone
+        assert path_of_a_task() == "/own"
+        shutil.rmtree(shared)
+        assert path_of_a_task() == "/own"
+        (slurm.folder / "slurm-plugin.so").unlink()
+        assert path_of_a_task() == "/own"

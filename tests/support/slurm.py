@@ -28,7 +28,8 @@ class Slurm:
 
 
 @contextmanager
-def slurm(task_prolog):
+def slurm(*plugins):
+    """Each plugin is a C file, and then its arguments."""
     if os.geteuid():
         pytest.skip("Slurm needs root")
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:  # short, since it holds sockets
@@ -51,11 +52,15 @@ def slurm(task_prolog):
             "SelectTypeParameters": "CR_CPU",
             "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
             "SlurmdParameters": "config_overrides",
-            "TaskProlog": task_prolog,
             "NodeName": "localhost NodeAddr=127.0.0.1 CPUs=8",
             "PartitionName": "all Nodes=localhost Default=YES State=UP",
         }
         (folder / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+        with open(folder / "plugstack.conf", "w") as plugstack:
+            for source, *arguments in plugins:
+                library = folder / f"{source.stem}.so"
+                run(program("cc"), "-Wall", "-Werror", "-shared", "-fPIC", "-o", library, source)
+                print("optional", library, *arguments, file=plugstack)
         (folder / "spool").mkdir()
         files = (f"--{kind}-file={folder}/{kind}" for kind in ("key", "pid", "seed"))
         munge = (program("munged"), "--foreground", "--force", f"--socket={folder}/munge", *files)
