@@ -32,10 +32,46 @@
     last_over_time(run:training_long_window:rate{${scope}}[${rules.longWindow}]) and on (${run}) run:training_long_step:seconds{${scope}}
     or run:training_window:rate{${scope}}
 
+# When a run last ended a step, by Prometheus's clock where the agent gives its own. While it evaluates or saves, no
+# step is due, so that is now.
+- record: run:training_progress:timestamp
+  expr: |-
+    max by (${run}) (
+      training_last_step_timestamp_seconds{${selector}}
+        + (timestamp(training_alive_timestamp_seconds{${selector}}) - training_alive_timestamp_seconds{${selector}})
+      or training_last_step_timestamp_seconds{${selector}}
+      or time() * (training_state{state=~"eval|checkpoint", ${selector}} == 1)
+    )
+
+# The time since then. It goes on after a run has ended, as its rates do.
+- record: run:training_no_progress:seconds
+  expr: |-
+    time() - max_over_time(run:training_progress:timestamp{${scope}}[${rules.longWindow}])
+
+# How long that lasted, noted when a step ends it. A gap in which the run was away says nothing of its pace.
+- record: run:training_gap:seconds
+  expr: |-
+    ${rules.interval in seconds} - (idelta(run:training_no_progress:seconds{${scope}}[${rules.shortWindow}]) < 0)
+    and count_over_time(run:training_progress:timestamp{${scope}}[${rules.shortWindow}])
+      >= count_over_time(run:training_no_progress:seconds{${scope}}[${rules.shortWindow}])
+
+# The runs whose next step is overdue, by their own longest recent gap, or that are known to hang. The counters advance
+# only when a step ends, so a ratio of their rates would stay at its healthy value until the window held no step.
+- record: run:training_overdue:info
+  expr: |-
+    group by (${run}) (
+      run:training_no_progress:seconds{${scope}} > ${together} + (
+        1.5 * max_over_time(run:training_gap:seconds{${scope}}[${rules.longWindow}]) or 0 * run:training_no_progress:seconds{${scope}}
+      )
+      or training_verdict{kind="hang", ${selector}}
+      or ALERTS{alertname="TrainingStalled", alertstate="firing", ${scope}}
+    )
+
 # Summed model FLOPs over summed promised FLOPs.
 - record: run:training_mfu:ratio
   expr: |-
     run:training_work:rate{of="model_flops", ${scope}} / on (${run}) (run:training_work:rate{of="promised_flops", ${scope}} > 0)
+    unless on (${run}) run:training_overdue:info{${scope}}
 
 # The MFU without evaluation and checkpoints. If the window holds one, it is scaled by how much longer that made a step.
 - record: run:training_mfu_between_pauses:ratio
@@ -48,12 +84,14 @@
         and on (${run}) run:training_work:rate{phase=~"eval|checkpoint", ${scope}} > 0
       or group by (${run}) (run:training_work:rate{of="promised_flops", ${scope}})
     )
+    unless on (${run}) run:training_overdue:info{${scope}}
 
 # The share of time in forward, backward and optimizer, and in CUDA graphs that hold them.
 - record: run:training_goodput:ratio
   expr: |-
     sum by (${run}) (run:training_work:rate{phase=~"forward|backward|optimizer|graph", ${scope}})
     / (sum by (${run}) (run:training_work:rate{of="seconds", ${scope}}) > 0)
+    unless on (${run}) run:training_overdue:info{${scope}}
 
 # The parts of the peak that have a name: three shares of the promised FLOPs, and then shares of the time.
 - record: run:training_peak_named:ratio
@@ -68,6 +106,7 @@
       or run:training_work:rate{of="wait", ${scope}}
     )
     and on (${run}) run:training_work:rate{of="promised_flops", ${scope}} > 0
+    unless on (${run}) run:training_overdue:info{${scope}}
 
 # Those and the rest, which sum to 1.
 - record: run:training_peak:ratio
