@@ -23,16 +23,21 @@
     ) > 0
     and on (${run}) run:training_phase:ratio{${scope}}
 
-# The mean of the ranks' ledgers. Each sums to 1, so the sum of all rows is the number of ranks. Unlike a count, it
-# stays right where a rank is scraped twice, or a row that was pushed outlives its time.
-# The stand-in ends with the run, or its rates would outlast a real ledger and take its place.
+# The sum of the ranks' ledgers. The stand-in ends with the run, or its rates would outlast a real ledger and take its place.
+- record: run:training_ledger:ranks
+  expr: |-
+    sum by (${run}, part, location) (training_ledger_ratio{${selector}})
+    or on (${run}) run:training_phase_ledger:ratio{${scope}} and on (${run}) training_state{state!~"finished|failed", ${selector}} == 1
+
+# Their mean. Each sums to 1, so the sum of all rows is the number of ranks. Unlike a count, it stays right where a rank
+# is scraped twice, or a row that was pushed outlives its time.
 - record: run:training_ledger:ratio
   expr: |-
-    sum by (${run}, part, location) (
-      training_ledger_ratio{${selector}}
-      or on (${run}) run:training_phase_ledger:ratio{${scope}} and on (${run}) training_state{state!~"finished|failed", ${selector}} == 1
-    )
-    / on (${run}) group_left () sum by (${run}) (
-      training_ledger_ratio{${selector}}
-      or on (${run}) run:training_phase_ledger:ratio{${scope}} and on (${run}) training_state{state!~"finished|failed", ${selector}} == 1
-    ) > 0
+    run:training_ledger:ranks{${scope}} / on (${run}) group_left () sum by (${run}) (run:training_ledger:ranks{${scope}}) > 0
+
+# Of each part that has lines, the largest row that any rank has. It is the line of that part's finding.
+- record: run:training_ledger:highest
+  expr: |-
+    topk by (${run}, part) (1, max by (${run}, part, location) (
+      training_ledger_ratio{part=~"data|eval|checkpoint|other|gc|gil|compilation", ${selector}}
+    ))
