@@ -1,5 +1,7 @@
 """The few kinds of panel that both dashboards are made of."""
 
+import json
+
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
 from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as models
@@ -10,6 +12,8 @@ Property = models.DynamicConfigValue
 KEY = "cluster, namespace, run, slurm_job"
 # What an axis reaches at least. Without it, Grafana draws a line of zeros against 0 to 100, or 10,000%.
 LEAST_TOPS = {"percentunit": 0.05, "short": 1}
+# The chart puts its value rules.runbookUrl in place of this text.
+RUNBOOK = "docs/runbook.md"
 
 
 def fixed(colour):
@@ -34,15 +38,33 @@ def bars(colour):
     return [cells, fixed(colour), Property("min", 0), Property("max", 1), Property("decimals", 1)]
 
 
-def hours(series, by):
-    """The sum of a number of GPUs over the range. Two releases may have recorded it, and one of them is enough."""
-    return f"(sum_over_time((sum by ({by}) (max without (scope) ({series})))[$__range:1m]) / 60)"
+def width(pixels):
+    return Property("custom.width", pixels)
+
+
+def labelled(expression, label, text, source="", pattern=""):
+    """Sets a label, on the series whose label `source` matches."""
+    return f'label_replace({expression}, "{label}", {json.dumps(text)}, "{source}", "{pattern}")'
+
+
+def looked_up(expression, label, source, texts):
+    """Sets a label to the text that `texts` has for the label `source`."""
+    for pattern, text in texts.items():
+        expression = labelled(expression, label, text.replace("$", "$$"), source, pattern)
+    return expression
+
+
+def link_to_runbook(panel):
+    """The label `runbook` names a section of it."""
+    link = {"title": "Open the runbook", "url": "${runbook:raw}#${__value.raw}", "targetBlank": True}
+    word = models.RegexMap(models.DashboardRegexMapOptions(".+", models.ValueMappingResult("Open")))
+    return panel.override_by_name("runbook", [Property("links", [link]), Property("mappings", [word]), width(90)])
 
 
 def latest_verdict(matchers):
     """Now, or else how the run ended."""
     series = "run:training_verdict:timestamp"
-    endings = f'{series}{{verdict=~"finished|failed|vanished", {matchers}}}'
+    endings = f'{series}{{verdict=~"finished|failed|vanished|restarting", {matchers}}}'
     return f"topk by ({KEY}) (1, {series}{{{matchers}}} or on ({KEY}) max_over_time({endings}[$__range]))"
 
 
@@ -67,6 +89,12 @@ def board(title, uid, description, alert_matchers):
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
         .annotation(alerts)
     )
+
+
+def runbook_variable():
+    about = "The full address at which you serve the runbook. The links to it work once that is set."
+    variable = dashboard.TextBoxVariable("runbook").label("Runbook").description(about).default_value(RUNBOOK)
+    return variable.current(models.VariableOption(text=RUNBOOK, value=RUNBOOK))
 
 
 def query_variable(name, title, query):
@@ -94,6 +122,14 @@ def figure(title, description, unit, expression, span=3, height=4):
     return panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
 
 
+def warning(title, description, expression, span):
+    """A count that is red unless it is 0."""
+    steps = [models.Threshold(None, "green"), models.Threshold(1, "red")]
+    panel = figure(title, description, "short", f"count({expression}) or vector(0)", span)
+    panel.color_scheme(dashboard.FieldColor().mode(models.FieldColorModeId.THRESHOLDS))
+    return panel.thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
+
+
 def graph(title, description, unit, series, span=8, stacked=False, colours=None):
     """`series` maps each legend to its query, and `colours` to its colour."""
     panel = (
@@ -113,7 +149,11 @@ def graph(title, description, unit, series, span=8, stacked=False, colours=None)
     return panel
 
 
-def listing(title, description, columns, span=8, height=8, first=()):
+def sorted_by(heading, descending=True):
+    return [common.TableSortByFieldState().display_name(heading).desc(descending)]
+
+
+def listing(title, description, columns, span=8, height=8, first=(), if_empty=None):
     """`columns` maps each heading to (unit, query). Rows with the same labels are joined, and sorted by the first.
 
     A heading with no unit is left out, and only brings its labels. `first` orders the labels and headings that lead.
@@ -128,6 +168,8 @@ def listing(title, description, columns, span=8, height=8, first=()):
             hidden[fields[heading]] = True
         else:
             panel.override_by_name(heading, [Property("unit", unit)])
+    if if_empty:
+        panel.no_value(if_empty).override_by_regexp(".*", [Property("noValue", " ")])  # or blank cells would say it too
     tidy = {
         "excludeByName": hidden,
         "renameByName": {field: heading for heading, field in fields.items()},
@@ -135,4 +177,4 @@ def listing(title, description, columns, span=8, height=8, first=()):
     }
     panel.with_transformation(models.DataTransformerConfig("merge", options={}))
     panel.with_transformation(models.DataTransformerConfig("organize", options=tidy))
-    return panel.sort_by([common.TableSortByFieldState().display_name(next(iter(columns))).desc(True)])
+    return panel.sort_by(sorted_by(next(iter(columns))))

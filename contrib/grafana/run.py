@@ -7,9 +7,9 @@ from grafana_foundation_sdk.builders.dashboard import DashboardLink, Row
 from grafana_foundation_sdk.models.common import BigValueColorMode, BigValueGraphMode
 from grafana_foundation_sdk.models.dashboard import DashboardLinkType, VariableHide, VariableOption
 
-from contrib.grafana import panels
+from contrib.grafana import findings, gpu_hours, incidents, panels
 from contrib.grafana.colours import PARTS, SEVERITIES, STATES, USEFUL_COLOUR, VERDICTS
-from contrib.grafana.panels import KEY, Property, figure, graph, hours, label_variable, listing, query_variable
+from contrib.grafana.panels import KEY, Property, figure, graph, label_variable, listing, query_variable, width
 from exporter.core import parts
 from exporter.core.phases import COMPUTE_PHASES
 
@@ -31,6 +31,7 @@ def recorded(name, more=""):
 
 
 IS_LIVE = f"on () {of('run:training_labels:info')}"
+OVERDUE = f"on () {of('run:training_overdue:info')}"
 LIVE_RANKS = f"""sum(max by (state) ({of("run:training_state:ranks", 'state!~"finished|failed"')}))"""
 
 
@@ -84,8 +85,8 @@ def verdict():
     code = " or ".join(
         f'label_replace(vector({number}), "verdict", "{name}", "", "")' for number, name in enumerate(VERDICTS)
     )
-    about = "The run's state now, or how it ended. It is Alerting while any alert but a stall or a lost rank fires."
-    panel = figure("Verdict", about, "none", f"({code}) and on (verdict) {latest}", 6, 6)
+    about = "The run's state now, or how it ended. It is Alerting while an alert fires that has no word of its own."
+    panel = figure("Verdict", about, "none", f"({code}) and on (verdict) {latest}", 5, 6)
     panel.mappings(panels.mapping(dict(enumerate(VERDICTS.values())))).no_value("Not seen in this range")
     panel.text(VizTextDisplayOptions().value_size(32))
     return panel.color_mode(BigValueColorMode.BACKGROUND_SOLID).graph_mode(BigValueGraphMode.NONE)
@@ -111,48 +112,53 @@ def firing_alerts():
         f"""label_replace({since('alertname="TrainingStalled"')}, "cause", "no step, in state $1", "state", "(.+)")""",
         said("DataStarved", "waits for its data loader"),
         said("Straggler", "the other ranks wait for it"),
+        said("LossNotFinite", "the loss is NaN or infinite"),
         said("RunVanished", "cancelled, pre-empted or killed"),
         since('alertname=~"Training.+"'),
     )
     with_causes = f"""{since('alertname="TrainingMFUDrop"')} * on () group_left (cause, rank) {drop}"""
     with_causes += f" or on (alertname) ({' or on (alertname, rank) '.join(of_ranks)})"
     labels = ("alertname", "severity", "cause", "rank", "node")
-    about = "The runbook has a section for each. It counts from when the alert's condition first held."
+    about = "The time counts from when the alert's condition first held."
     none = 'label_replace(vector(0), "alertname", "No alert is firing", "", "")'
-    columns = {"Going on for": ("s", f"max by ({', '.join(labels)}) ({with_causes}) or on () {none}")}
-    panel = listing("Alerts firing, and why", about, columns, 18, 6, labels)
-    panel.override_by_name("Going on for", [Property("mappings", panels.mapping({0: ("-", None)}))])
-    panel.override_by_name("alertname", [Property("custom.width", 220)])
-    panel.override_by_name("cause", [Property("custom.width", 360)])
-    return panel.override_by_name("severity", panels.coloured_cells(SEVERITIES))
+    alerts = incidents.with_section(f"max by ({', '.join(labels)}) ({with_causes})")
+    columns = {"Going on for": ("s", f"{alerts} or on () {none}")}
+    panel = listing("Alerts firing, and why", about, columns, 19, 6, (*labels, "Going on for", "runbook"))
+    panel.override_by_name("Going on for", [Property("mappings", panels.mapping({0: ("-", None)})), width(130)])
+    for name, pixels in {"alertname": 210, "rank": 60, "node": 150}.items():
+        panel.override_by_name(name, [width(pixels)])
+    panel.override_by_name("severity", [*panels.coloured_cells(SEVERITIES), width(90)])
+    return panels.link_to_runbook(panel)
 
 
 def health():
     def ratio(title, about, unit, above, below, times=("", "")):
-        both = now_or_in_all(share(above, below) + times[0], share(above, below, work_in_range) + times[1])
+        now = f"({share(above, below)}{times[0]} unless {OVERDUE})"
+        both = now_or_in_all(now, share(above, below, work_in_range) + times[1])
         return figure(
             title, f"{about} It is that of the last minutes, or of the whole range once the run has ended.", unit, both
         )
 
     ranks = LIVE_RANKS, f"max(max_over_time({of('run:training_state:ranks')}[$__range]))"
     seconds, compute = 'of="seconds"', f'phase=~"{"|".join(COMPUTE_PHASES)}"'
-    held, useful = (hours(of(series), "run") for series in ("pod:training_gpus:held", "run:training_gpus:useful"))
+    held, unused = (f"sum({hours(MATCHERS)})" for hours in (gpu_hours.held, gpu_hours.unused))
     ended = f"max(max_over_time({of('run:training_whole:timestamp')}[$__range]))"
     last_step = now_or_in_all(reading("max", "last_step_timestamp_seconds"), ended)
     step = of("run:training_step:seconds")
-    step_now = f"""max(last_over_time({step}[30m])) and on () {work('of="steps"')} > 0"""
-    step_time = now_or_in_all(step_now, f"max(avg_over_time({step}[$__range]))")
+    step_now = f"""max(last_over_time({step}[30m])) and on () {work('of="steps"')} > 0 unless {OVERDUE}"""
+    step_time = now_or_in_all(f"({step_now})", f"max(avg_over_time({step}[$__range]))")
     mfu = {
         "MFU": recorded("mfu:ratio"),
         "without evaluation and checkpoints": recorded("mfu_between_pauses:ratio"),
-        "baseline": recorded("mfu_baseline:ratio"),
-        "updates alone, in RL": reading("avg", "update_mfu_ratio"),
+        "baseline": f"{recorded('mfu_baseline:ratio')} unless {OVERDUE}",
+        "updates alone, in RL": f"{reading('avg', 'update_mfu_ratio')} unless {OVERDUE}",
     }
     about_goodput = "Share of time inside forward, backward and optimizer, with the padding and the waits in them."
     states = {state: recorded("state:ranks", f'state="{state}"') for state in STATES}
     return [
         verdict(),
         firing_alerts(),
+        incidents.of_run(MATCHERS),
         ratio(
             "MFU",
             "Useful FLOPs over the peak, in the steps made.",
@@ -166,15 +172,10 @@ def health():
         figure("Since the last step", "On any rank, or since the run ended.", "s", f"time() - ({last_step})"),
         figure("Ranks", "Those that are running, or the most that there were.", "short", now_or_in_all(*ranks)),
         figure("GPU-hours", "Held in the chosen range, in any state.", "short", held).decimals(1),
-        figure(
-            "Unused GPU-hours",
-            "Those, less what the useful work would take at peak.",
-            "short",
-            f"clamp_min({held} - {useful} or {held}, 0)",
-        ).decimals(1),
+        figure("Unused GPU-hours", "Those, less what the useful work would take at peak.", "short", unused).decimals(1),
         graph(
             "MFU",
-            "TrainingMFUDrop compares the second line with the third.",
+            "It has a gap while a step is overdue. TrainingMFUDrop compares the second line with the third.",
             "percentunit",
             mfu,
             12,
@@ -199,24 +200,8 @@ def ledger():
     # It has the whole width, for long locations. Wrapping them would make every row taller.
     panel = listing("Where the time went", about, columns, 24, 12, ("part", "location"))
     titles = panels.mapping({name: (title, None) for name, title in TITLES.items()})
-    panel.override_by_name("part", [Property("mappings", titles), Property("custom.width", 290)])
-    return panel.override_by_name("Share", [*panels.bars(PARTS["optimizer"]), Property("custom.width", 480)])
-
-
-def findings():
-    series = of("run:training_finding:ratio")
-    latest = now_or_in_all(series, f"last_over_time({series}[$__range])")
-    causes = f"topk by (cause) (1, max by (cause, rank) ({latest}))"
-    lines = f"topk(3, max by (rank, location) ({of('training_hotspot_ratio')}))"
-    about = (
-        "Each known cause, with the share of time that its worst rank loses to it. During a slowdown or a hang, the "
-        "lines of code that have gained time too. `mfu-exporter explain` gives the evidence and the advice."
-    )
-    columns = {"Worst rank loses": ("percentunit", f"{causes} or {lines}")}
-    panel = listing("Findings", about, columns, 12, 8, ("cause", "location", "rank"))
-    panel.override_by_name("cause", [Property("custom.minWidth", 200)])
-    panel.override_by_name("rank", [Property("custom.width", 60)])
-    return panel.override_by_name("Worst rank loses", [Property("custom.width", 150), Property("decimals", 1)])
+    panel.override_by_name("part", [Property("mappings", titles), width(290)])
+    return panel.override_by_name("Share", [*panels.bars(PARTS["optimizer"]), width(480)])
 
 
 def time():
@@ -231,9 +216,9 @@ def time():
     ways = now_or_in_all(f"({of('training_info')} or {of('training_mfu_unavailable')})", f"0 * {at_the_end}")
     method = {"Ranks now": ("short", f"sum by ({', '.join(made)}) ({ways})")}
     return [
+        findings.table(of, now_or_in_all),
         ledger(),
-        findings(),
-        stack("Where the time went, over time", about, "percentunit", by_part, PARTS, 12, TITLES.get).max(1),
+        stack("Where the time went, over time", about, "percentunit", by_part, PARTS, 24, TITLES.get).max(1),
         listing(
             "How the number was made",
             "The convention and the sources of FLOPs and peak. While MFU is absent, a row gives the reason. "
@@ -271,7 +256,7 @@ def ranks():
         worst("Slowest ranks", lag, "Lag", of("rank:training_lag:ratio")),
         spread("Data wait by rank", data, "percentunit", data_waits, 7),
         worst("Hungriest ranks", data, "Data wait", data_waits),
-        spread("MFU by rank", uneven, "percentunit", of("training_mfu_ratio"), 6),
+        spread("MFU by rank", uneven, "percentunit", f"{of('training_mfu_ratio')} unless {OVERDUE}", 6),
         graph("CPU cores", "Used by a rank, as a mean.", "short", cores, 6),
         graph("Host memory", "Resident, of the largest rank.", "bytes", memory, 6),
         graph("Recompilations", "By torch.compile.", "short", compiling, 6),
@@ -346,7 +331,7 @@ def build():
     run = panels.board("Training run", "mfu-run", __doc__, f", {MATCHERS}")
     for at, label in enumerate(VARIABLES):
         run.with_variable(label_variable(label, ", ".join(f'{each}="${each}"' for each in VARIABLES[:at])))
-    for variable in comparison_variables():
+    for variable in (*comparison_variables(), panels.runbook_variable()):
         run.with_variable(variable)
     run.link(DashboardLink("Fleet").type(DashboardLinkType.LINK).url(TO_FLEET).keep_time(True))
     rows = {
