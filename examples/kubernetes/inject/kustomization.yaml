@@ -1,6 +1,7 @@
-# What the chart's injection does, for a cluster without MutatingAdmissionPolicy: kubectl apply -k THIS_FOLDER
+# Injection for a cluster without MutatingAdmissionPolicy: kubectl apply -k THIS_FOLDER
 # Put your own Job in place of job.yaml, and your own image of the payload. The Job's first container must be called
 # `trainer` and have a `command`. For another kind of job, change `kind` and the paths to its pod template.
+# The command starts through a shell, which may drop a variable with a name such as a.b.
 resources:
   - job.yaml
 patches:
@@ -16,15 +17,19 @@ patches:
           spec:
             volumes:
               - {name: mfu-exporter, emptyDir: {}}
+              - {name: mfu-exporter-start, emptyDir: {medium: Memory}}
             initContainers:
               - name: mfu-exporter
                 image: mfu-exporter-payload:0.2.0
-                command: [cp, -R, /payload/., /opt/mfu-exporter]
+                command:
+                  - sh
+                  - -c
+                  - |
+                    cp -R /payload/. /mfu-exporter || rm -rf /mfu-exporter/*
+                    cp /bin/busybox /mfu-exporter-start/sh
                 volumeMounts:
-                  - {name: mfu-exporter, mountPath: /opt/mfu-exporter}
-                resources:
-                  requests: {cpu: 100m, memory: 64Mi}
-                  limits: {cpu: 100m, memory: 64Mi}
+                  - {name: mfu-exporter, mountPath: /mfu-exporter}
+                  - {name: mfu-exporter-start, mountPath: /mfu-exporter-start}
                 securityContext:
                   runAsNonRoot: true
                   runAsUser: 65534
@@ -37,8 +42,15 @@ patches:
                 ports:
                   - {name: mfu-metrics, containerPort: 21400}
                 volumeMounts:
-                  - {name: mfu-exporter, mountPath: /opt/mfu-exporter, readOnly: true}
+                  - {name: mfu-exporter, mountPath: /mfu-exporter, readOnly: true}
+                  - {name: mfu-exporter-start, mountPath: /mfu-exporter-start, readOnly: true}
   - target: {kind: Job}
     patch: |-
-      - {op: add, path: /spec/template/spec/containers/0/command/0, value: /opt/mfu-exporter/run}
-      - {op: add, path: /spec/template/spec/containers/0/command/0, value: /opt/mfu-exporter/sh}
+      # The trainer's resources without its GPUs, so that the pod passes the same LimitRanges and quotas.
+      - {op: copy, from: /spec/template/spec/containers/0/resources, path: /spec/template/spec/initContainers/0/resources}
+      - {op: remove, path: /spec/template/spec/initContainers/0/resources/limits/nvidia.com~1gpu}
+      - {op: add, path: /spec/template/spec/containers/0/command/0, value: /mfu-exporter-start/sh}
+      - {op: add, path: /spec/template/spec/containers/0/command/1, value: -c}
+      - op: add
+        path: /spec/template/spec/containers/0/command/2
+        value: export PYTHONPATH="/mfu-exporter/exporter/cli/bootstrap${PYTHONPATH:+:$PYTHONPATH}"; exec "$0" "$@"

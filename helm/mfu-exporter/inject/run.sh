@@ -6,7 +6,7 @@ export PYTHONPATH="/mfu-exporter/exporter/cli/bootstrap${PYTHONPATH:+:$PYTHONPAT
 for_sessions() (
   box=/mfu-exporter-start/busybox
   settings=$("$@" -T) || exit
-  echo "$settings" | $box grep -Eq '^(setenv |acceptenv [*P])' && exit 1
+  echo "$settings" | $box grep -Eiq '^(setenv |acceptenv [*P])' && exit 1
   option=SetEnv$(
     {
       for each in "PYTHONPATH=${PYTHONPATH%%:*}" PYTHONUSERBASE=/mfu-exporter-start/user-base; do
@@ -19,6 +19,13 @@ for_sessions() (
 )
 
 if [ "${1##*/}" = sshd ] && _mfu_option=$(for_sessions "$@" 2>/dev/null </dev/null); then
-  exec "$@" -o "$_mfu_option"
+  set -- "$@" -o "$_mfu_option"
 fi
+
+# A shell drops the variables whose names it could not use, such as a.b, so `env` gives them back.
+_mfu_words=$#
+[ -r /proc/self/environ ] && while IFS= read -r -d '' _mfu_each; do
+  case ${_mfu_each%%=*} in [0-9]* | *[!A-Za-z0-9_]*) set -- "$_mfu_each" "$@" ;; esac
+done </proc/self/environ
+[ $# = "$_mfu_words" ] || set -- /mfu-exporter-start/busybox env -- "$@"
 exec "$@"

@@ -1,3 +1,4 @@
+{{- include "mfu.completeValues" . }}
 {{- with .Values.inject }}
 {{- if .image }}
 {{- $name := printf "%s.%s" (include "mfu.name" $) $.Release.Namespace }}
@@ -119,7 +120,7 @@ spec:
             + [{{ include "mfu.addVariable" (dict "name" "PYTHONUSERBASE" "value" "/mfu-exporter-start/user-base") }}]
           : ['run', 'sh'].map(file, JSONPatch{op: 'add', value: '/mfu-exporter-start/' + file,
             path: variables.path + (has(variables.container.command) ? '/command/0' : '/args/0')}))
-          {{- /* An ending waits for the next scrape, for 20 s at most unless it is told otherwise. */}}
+          {{- /* The scrape that sees an ending ends its wait. This is only the bound, which is 20 s in older agents. */}}
           {{- if gt $linger 20 }}
           + (variables.env.exists(each, each.name == 'MFU_EXPORTER_LINGER_SECONDS') ? [] : [
             {{ include "mfu.addVariable" (dict "name" "MFU_EXPORTER_LINGER_SECONDS" "value" (toString $linger)) }}
