@@ -7,9 +7,6 @@
     imagePullSecrets: []
     namespaceLabels:
       mfu-exporter/inject: enabled
-    resources:
-      requests: {cpu: 100m, memory: 64Mi}
-      limits: {cpu: 100m, memory: 64Mi}
     securityContext:
       runAsNonRoot: true
       runAsUser: 65534
@@ -33,6 +30,7 @@
   networkPolicy:
     enabled: false
     namespaces: []
+    closedNamespaces: []
     from:
       - namespaceSelector: {}
         podSelector:

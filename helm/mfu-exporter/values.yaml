@@ -5,7 +5,8 @@ valuesVersion: 3
 # PrometheusRules whose `release` label is its own name. Empty leaves the label out.
 prometheusRelease: kube-prometheus-stack
 
-# The resources that count as GPUs, for injection and for the GPUs that no agent watches.
+# The resources that count as GPUs, for injection and for the GPUs that no agent watches. Injection also takes NVIDIA's
+# MIG slices and shared GPUs, and claims of any device.
 gpuResources: [nvidia.com/gpu, amd.com/gpu]
 
 # Puts the agent into the GPU pods of some namespaces, with no change to their code or image. It needs the API
@@ -18,10 +19,7 @@ inject:
   # The labels that a namespace needs.
   namespaceLabels:
     mfu-exporter/inject: enabled
-  # Of the init container that copies the payload. With requests equal to limits, a Guaranteed pod stays one.
-  resources:
-    requests: {cpu: 100m, memory: 64Mi}
-    limits: {cpu: 100m, memory: 64Mi}
+  # Of the init containers. Their resources are those of the pod's GPU container.
   securityContext:
     runAsNonRoot: true
     # Set it to null on OpenShift, which picks the user itself.
@@ -41,7 +39,7 @@ podMonitor:
   port: mfu-metrics
   # Empty is every namespace.
   namespaces: []
-  # Keep it under the agent's linger_seconds (20), or a clean finish can be missed.
+  # An ending job waits for its next scrape, so a restart is delayed by up to this long.
   interval: 15s
   # The most series that one scrape may bring. A rank has at most 100. A scrape with more fails whole. 0 is no limit.
   sampleLimit: 10000
@@ -60,11 +58,13 @@ podMonitor:
   relabelings: []
   metricRelabelings: []
 
-# Lets only Prometheus reach the agents' port. The training pods' other ports stay open.
+# Lets only Prometheus reach the agents' port. The training pods' other ports stay as they are.
 networkPolicy:
   enabled: false
-  # Those in which training pods run. Each gets a policy.
+  # Those with no NetworkPolicy for ingress. There it closes the port, and allows all the others, with `endPort`.
   namespaces: []
+  # Those that deny ingress by default. There it only lets Prometheus in.
+  closedNamespaces: []
   # Who may reach the port, as the `from` of a NetworkPolicy.
   from:
     - namespaceSelector: {}

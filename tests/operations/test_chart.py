@@ -65,7 +65,7 @@ def test_the_server_accepts_every_field(cluster):
         ('rules.grafanaUrl="grafana.example"', "grafanaUrl"),
         ('inject.image="my image"', "image"),
         ('inject.imgae="mine"', "imgae"),
-        ('inject.resources.limits.memory="64 MB"', "memory"),
+        ("networkPolicy.enabled=true", "networkPolicy.namespaces"),
         ('inject.namespaceLabels={"mfu-exporter/inject": null}', "namespaceLabels"),
         ('podMonitor.labelsFromPod={"rank": "team"}', "rank"),
         ('podMonitor.labelsFromPod={"owner": "my label"}', "owner"),
@@ -99,48 +99,116 @@ def test_the_released_values_still_make_valid_rules(tmp_path):
     assert "runbook_url" not in json.dumps(rules)
 
 
+def allows(policy, protocol, port):
+    """From a pod that is not Prometheus."""
+    return any(
+        each["protocol"] == protocol and each.get("port", 1) <= port <= each.get("endPort", each.get("port", 65535))
+        for rule in policy["spec"]["ingress"]
+        if "from" not in rule
+        for each in rule["ports"]
+    )
+
+
+def test_a_network_policy_closes_only_the_agents_port_and_opens_no_other(cluster):
+    def install(lists, **options):
+        values = f"networkPolicy.enabled=true,rules.enabled=false,dashboards.enabled=false,{lists}"
+        return cluster.helm("install", "policies", CHART, "--set", values, **options)
+
+    for name in ("open", "closed"):
+        cluster.kubectl("create", "namespace", name)
+    denial = {"metadata": {"name": "deny", "namespace": "closed"}, "spec": {"podSelector": {}}}
+    cluster.create({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", **denial})
+    assert "closed/deny" in install("networkPolicy.namespaces={closed}", check=False).stderr
+    assert "ranks off" in install("networkPolicy.closedNamespaces={open}", check=False).stderr
+    install("networkPolicy.namespaces={open},networkPolicy.closedNamespaces={closed}")
+    listed = cluster.kubectl("get", "networkpolicies", "-A", "-l", "app.kubernetes.io/name=mfu-exporter", "-o=json")
+    cluster.helm("uninstall", "policies")
+    closed, opened = json.loads(listed.stdout)["items"]
+    for policy in (closed, opened):
+        assert policy["spec"]["podSelector"] == {"matchLabels": {"mfu-exporter": "enabled"}}
+        assert policy["spec"]["policyTypes"] == ["Ingress"]
+        assert {"protocol": "TCP", "port": 21400} in policy["spec"]["ingress"][0]["ports"]
+    traffic = [(protocol, port) for protocol in ("TCP", "UDP") for port in (1, 21399, 21400, 21401, 29500, 65535)]
+    assert [each for each in traffic if not allows(opened, *each)] == [("TCP", 21400)]
+    assert not any(allows(closed, *each) for each in traffic)
+
+
 JOB = {"batch.kubernetes.io/job-name": "from-job"}
-# A pod's name: its labels, the run's own name, and the run that Prometheus must show.
+THIRD = {**JOB, "batch.kubernetes.io/job-completion-index": "2"}
+JOBSET = {"jobset.sigs.k8s.io/jobset-name": "from-jobset", "jobset.sigs.k8s.io/job-global-index": "0"}
+# What a pod serves for each rank, less the rank. An old agent does not say what its job spans.
+PAGES = {
+    "alone": 'run="default",spans="pod"',
+    "spread": 'run="default",spans="train-gpu7-3fa2c1"',
+    "old": 'run="default"',
+    "named": 'run="default;mine"',
+}
+# A pod's name: its labels, its page, and the run that Prometheus must show for the ranks 0 and 1.
 PODS = {
-    "job": (JOB, "", "from-job"),
-    "jobset": ({**JOB, "jobset.sigs.k8s.io/jobset-name": "from-jobset"}, "", "from-jobset"),
-    "pytorchjob": ({"training.kubeflow.org/job-name": "from-pytorchjob"}, "", "from-pytorchjob"),
-    "ray": ({"ray.io/cluster": "from-ray"}, "", "from-ray"),
-    "volcano": ({"volcano.sh/job-name": "from-volcano"}, "", "from-volcano"),
-    "lws": ({"leaderworkerset.sigs.k8s.io/name": "set", "leaderworkerset.sigs.k8s.io/group-index": "2"}, "", "set-2"),
-    "named": (JOB, "default;mine", "default;mine"),
-    "bare": ({}, "", "default"),
-    "opted-out": ({"mfu-exporter": "no"}, "", None),
+    "job": (JOB, "alone", "from-job"),
+    "jobset": ({**THIRD, **JOBSET}, "spread", "from-jobset"),
+    "jobset-old": ({**THIRD, **JOBSET}, "old", "from-jobset"),
+    "jobset-sweep": ({**JOB, **JOBSET, "jobset.sigs.k8s.io/job-global-index": "1"}, "alone", "from-job"),
+    "pytorchjob": ({"training.kubeflow.org/job-name": "from-pytorchjob"}, "spread", "from-pytorchjob"),
+    "ray": ({"ray.io/cluster": "from-ray"}, "old", "from-ray"),
+    "volcano": ({"volcano.sh/job-name": "from-volcano"}, "old", "from-volcano"),
+    "lws": ({"leaderworkerset.sigs.k8s.io/name": "a", "leaderworkerset.sigs.k8s.io/group-index": "2"}, "old", "a-2"),
+    "sweep-first": ({**JOB, "batch.kubernetes.io/job-completion-index": "0"}, "alone", "from-job"),
+    "sweep-third": (THIRD, "alone", "from-job_2"),
+    "sweep-old": (THIRD, "old", ("from-job_2", "from-job")),
+    "indexed-ranks": (THIRD, "spread", "from-job"),
+    "named": (JOB, "named", "default;mine"),
+    "bare": ({}, "alone", "bare"),
+    "bare-old": ({}, "old", "bare-old"),
+    "bare-ranks": ({}, "spread", "train-gpu7-3fa2c1"),
+    "owned-alone": ({}, "alone", "owned-alone"),
+    "owned-ranks": ({}, "spread", "owner"),
+    "opted-out": ({"mfu-exporter": "no"}, "alone", None),
 }
 
 
 def test_discovered_pods_are_scraped_with_the_right_labels(cluster, tmp_path):
+    """The pods `agent` and `flood` serve a real agent's page, and one that is over the limit."""
     example = yaml.safe_load((ROOT / "examples/kubernetes/pytorchjob.yaml").read_text())
     template = example["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]
-    ports = {own: free_port() for own in ("", "default;mine")}
+    owner = {"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "owner", "uid": "1", "controller": True}
+    ports = {page: free_port() for page in (*PAGES, "flood", "agent")}
+    pods = PODS | {"agent": (THIRD, "agent", None), "flood": ({}, "flood", None)}
     with ExitStack() as stack:
-        for own, port in ports.items():
-            command = (sys.executable, "-m", "tests.support.idle_rank", tmp_path / f"{port}.order")
-            stack.enter_context(background(*command, MFU_EXPORTER_PORT=port, MFU_EXPORTER_RUN=own))
-        for name, (labels, own, _) in PODS.items():
-            template["spec"]["containers"][0]["ports"][0]["containerPort"] = ports[own]
-            metadata = {
-                "name": name,
-                "labels": template["metadata"]["labels"] | {"team": "nlp", "a.b/user": "ada"} | labels,
-            }
-            pod = {
-                "apiVersion": "v1",
-                "kind": "Pod",
-                "metadata": metadata,
-                "spec": {**template["spec"], "nodeName": "gpu-1"},
-            }
-            cluster.mark_running(cluster.create(pod))
+        for page, labels in (PAGES | {"flood": 'run="a"'}).items():
+            (folder := tmp_path / page).mkdir()
+            ranks = range(10_001 if page == "flood" else 2)
+            (folder / "metrics").write_text("".join(f'training_mfu_ratio{{{labels},rank="{n}"}} 1\n' for n in ranks))
+            stack.enter_context(
+                background(program("busybox"), "httpd", "-fp", f"127.0.0.1:{ports[page]}", "-h", folder)
+            )
+        in_pod = {
+            "KUBERNETES_SERVICE_HOST": "x",
+            "MFU_EXPORTER_ADDRESS": "127.0.0.1",
+            "MFU_EXPORTER_PORT": ports["agent"],
+        }
+        stack.enter_context(background(sys.executable, "-m", "tests.support.idle_rank", tmp_path / "order", **in_pod))
+        for name, (labels, page, _) in pods.items():
+            template["spec"]["containers"][0]["ports"][0]["containerPort"] = ports[page]
+            labels = template["metadata"]["labels"] | {"team": "nlp", "a.b/user": "ada"} | labels
+            metadata = {"name": name, "labels": labels, "ownerReferences": [owner] * name.startswith("owned")}
+            spec = {**template["spec"], "nodeName": "gpu-1"}
+            cluster.mark_running(
+                cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+            )
         server = stack.enter_context(cluster.monitored(tmp_path, "--set", "podMonitor.labelsFromPod.owner=a.b/user"))
-        found = eventually(lambda: len(found := server.query("training_mfu_ratio")) >= len(PODS) - 1 and found)
+        expected = {
+            (name, str(rank)): runs if isinstance(runs, str) else runs[rank]
+            for name, (*_, runs) in PODS.items()
+            for rank in range(2)
+            if runs
+        } | {("agent", "0"): "from-job_2"}
+        found = eventually(lambda: len(found := server.query("training_mfu_ratio")) >= len(expected) and found)
+        eventually(
+            lambda: server.query('up{pod="flood", training_injected_by="hand"} == 0 and scrape_samples_scraped > 0')
+        )
         labels = set(server.api("labels", **{"match[]": '{__name__=~"training_.*"}'}))
-    assert {s["metric"]["pod"]: s["metric"]["run"] for s in found} == {
-        name: pod[2] for name, pod in PODS.items() if pod[2]
-    }
-    common = {"namespace": "default", "node": "gpu-1", "rank": "0", "team": "nlp", "owner": "ada"}
+    assert {(s["metric"]["pod"], s["metric"]["rank"]): s["metric"]["run"] for s in found} == expected
+    common = {"namespace": "default", "node": "gpu-1", "team": "nlp", "owner": "ada"}
     assert all(common.items() <= series["metric"].items() for series in found)
-    assert not [label for label in labels if label.startswith("exported_") or label == "training_job"]
+    assert not [label for label in labels if label.startswith(("exported_", "training_", "spans"))]

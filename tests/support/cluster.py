@@ -66,6 +66,7 @@ class Cluster:
         return {
             "job_name": f"podMonitor/mfu/{number}",
             "scrape_interval": "1s",
+            "sample_limit": monitor.get("sampleLimit", 0),
             "kubernetes_sd_configs": [{"role": "pod", "kubeconfig_file": str(self.config)}],
             "relabel_configs": own + converted(endpoint["relabelings"]),
             "metric_relabel_configs": converted(endpoint["metricRelabelings"]),

@@ -1,3 +1,4 @@
+{{- include "mfu.completeValues" . }}
 {{- if .Values.dashboards.enabled }}
 {{- range $path, $_ := .Files.Glob "dashboards/*.json" }}
 ---

@@ -1,3 +1,4 @@
+{{- include "mfu.completeValues" . }}
 {{- with .Values.podMonitor }}
 {{- if .enabled }}
 apiVersion: monitoring.coreos.com/v1
