@@ -103,9 +103,9 @@ def failure_snapshots(failures: Mapping[int, Any], handover: LastScrape) -> list
 
 
 def _serve(handover: LastScrape, page: bytes) -> None:
-    """Until every scraper can have seen it. They come no further apart than the job has been scraped for."""
+    """Until every scraper can have seen it."""
     deadline = time.monotonic() + handover.linger_seconds
-    for_the_others = time.monotonic() - handover.first_scraped_at + JITTER_SECONDS
+    for_the_others = handover.seconds_for_the_others + JITTER_SECONDS
 
     def give_page() -> bytes:
         nonlocal deadline
