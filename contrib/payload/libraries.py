@@ -42,13 +42,14 @@ class Wheels:
 
     def _note(self, wheel, about):
         name = re.sub(r"[-_.]+", "-", about["Name"]).lower()
-        licence = about.get("License-Expression") or about.get("License", "").partition("\n")[0]
+        classes = [each.rpartition(" :: ")[2] for each in about.get_all("Classifier", ()) if each.startswith("License")]
+        licence = about.get("License-Expression") or " OR ".join(classes) or about["License"].partition("\n")[0]
         component = {
             "type": "library",
             "name": name,
             "version": about["Version"],
             "purl": f"pkg:pypi/{name}@{about['Version']}",
-            "licenses": [{"license": {"name": licence}}] if licence else [],
+            "licenses": [{"license": {"name": licence}}],
             "externalReferences": [],
         }
         hashes = [{"alg": "SHA-256", "content": hashlib.sha256(wheel.read_bytes()).hexdigest()}]

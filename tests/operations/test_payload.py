@@ -112,8 +112,8 @@ import _mfu_exporter.sinks.logger, _mfu_exporter.devices.nvml
 _mfu_exporter.autostart.standby.begin_in_rank()
 print(urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open("http://127.0.0.1:{port}").read().decode())
 """
-    done = injected(other_python(version), code, RANK=1, WORLD_SIZE=2, MFU_EXPORTER_PORT=port)
-    assert 'training_state{rank="1",run="default",state="starting"} 1.0' in done.stdout
+    done = injected(other_python(version), code, RANK=1, WORLD_SIZE=2, MFU_EXPORTER_PORT=port, MFU_EXPORTER_RUN="own")
+    assert 'training_state{rank="1",run="own",state="starting"} 1.0' in done.stdout
     assert not done.stderr
 
 
