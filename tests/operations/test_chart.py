@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import sys
@@ -188,14 +189,18 @@ def test_discovered_pods_are_scraped_with_the_right_labels(cluster, tmp_path):
             "MFU_EXPORTER_PORT": ports["agent"],
         }
         stack.enter_context(background(sys.executable, "-m", "tests.support.idle_rank", tmp_path / "order", **in_pod))
+        wanted = []
         for name, (labels, page, _) in pods.items():
-            template["spec"]["containers"][0]["ports"][0]["containerPort"] = ports[page]
+            spec = copy.deepcopy(template["spec"]) | {"nodeName": "gpu-1"}
+            spec["containers"][0]["ports"][0]["containerPort"] = ports[page]
             labels = template["metadata"]["labels"] | {"team": "nlp", "a.b/user": "ada"} | labels
-            metadata = {"name": name, "labels": labels, "ownerReferences": [owner] * name.startswith("owned")}
-            spec = {**template["spec"], "nodeName": "gpu-1"}
-            cluster.mark_running(
-                cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
-            )
+            owners = [owner] if name.startswith("owned") else []
+            metadata = {"name": name, "namespace": "default", "labels": labels, "ownerReferences": owners}
+            wanted.append({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": wanted})
+        status = json.dumps({"status": {"phase": "Running", "podIP": "127.0.0.1"}})
+        cluster.kubectl("create", "-f", "-", stdin=listed)
+        cluster.kubectl("patch", "-f", "-", "--subresource=status", "--type=merge", "-p", status, stdin=listed)
         server = stack.enter_context(cluster.monitored(tmp_path, "--set", "podMonitor.labelsFromPod.owner=a.b/user"))
         expected = {
             (name, str(rank)): runs if isinstance(runs, str) else runs[rank]
