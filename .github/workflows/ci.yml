@@ -65,7 +65,7 @@ jobs:
           docker save --output "dist/mfu-exporter-payload-$VERSION.tar" "mfu-exporter-payload:$VERSION"
       - name: Keep the image's bill of materials
         run: |
-          docker run --rm "mfu-exporter-payload:$VERSION" cat /payload/current/sbom.cdx.json \
+          docker run --rm "mfu-exporter-payload:$VERSION" cat /payload/sbom.cdx.json \
             > "dist/mfu-exporter-payload-$VERSION.cdx.json"
       - uses: actions/upload-artifact@v4
         with:

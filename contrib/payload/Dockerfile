@@ -9,7 +9,8 @@ ARG BASE
 COPY LICENSE /source/
 COPY exporter /source/exporter
 COPY contrib/payload /source/contrib/payload
-RUN python /source/contrib/payload/build.py /payload --base-image "$BASE"
+# One version, with no links: busybox cannot copy a link over itself, and an init container may run twice.
+RUN python /source/contrib/payload/build.py /built --base-image "$BASE" && cp -R /built/current/. /payload
 
 FROM $BASE
 COPY --from=build /payload /payload

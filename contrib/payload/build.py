@@ -48,6 +48,7 @@ def bill_of_materials(libraries, base_image):
 
 
 def build_version(folder, machine, base_image):
+    """The folder is a whole payload by itself."""
     package = folder / "exporter"
     shutil.copytree(ROOT / "exporter", package, ignore=shutil.ignore_patterns("__pycache__"))
     bootstrap = package / "autostart/bootstrap"
@@ -63,6 +64,8 @@ def build_version(folder, machine, base_image):
     (package / "checksums.json").write_text(json.dumps(sums))
     for each in folder.rglob("*"):
         each.chmod(0o755 if each.is_dir() else 0o644)
+    for script, mode in SCRIPTS.items():
+        shutil.copyfile(HERE / script, folder / script).chmod(mode)
 
 
 def install(folder, machine, base_image):

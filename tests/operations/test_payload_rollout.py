@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from exporter import __version__
 from tests.support.payload import TRAINS, prolog_gives
 from tests.support.processes import background, eventually, program, run
 from tests.support.shared import ROOT
@@ -133,3 +134,12 @@ def test_a_payload_with_no_versions_is_upgraded_around_the_agent_that_its_jobs_r
     assert (old / "sitecustomize.py").read_text() == "old"
     printed = run(tmp_path / "task-prolog", PYTHONPATH="").stdout
     assert f"export PYTHONPATH={(tmp_path / 'current').resolve()}/{HOOKS}\n" in printed
+
+
+def test_the_images_payload_works_after_an_init_container_has_copied_it_twice(payload, tmp_path):
+    busybox = program("busybox")
+    assert "cp -R /built/current/. /payload" in (ROOT / "contrib/payload/Dockerfile").read_text()
+    for _ in range(2):
+        run(busybox, "cp", "-R", f"{payload}/current/.", tmp_path)
+    assert run(busybox, "sh", tmp_path / "run", "printenv", "PYTHONPATH").stdout == f"{tmp_path / HOOKS}:{ROOT}\n"
+    assert run(sys.executable, tmp_path / "mfu-exporter", "--version").stdout == f"{__version__}\n"
