@@ -28,7 +28,7 @@ def now(series, by=""):
 
 GPUS_OF_RUNS = f"({now(HELD, KEY)} unless {gpu_hours.on_cpus(HERE)})"
 # The useful work trails a run by a window, so it counts only while the run holds GPUs and has no step overdue.
-_CLAIMED = f"({now(USEFUL, KEY)} unless on ({KEY}) run:training_overdue:info{{{HERE}}})"
+_CLAIMED = f"({now(USEFUL, KEY)} unless on ({KEY}) run:training_not_stepping:info{{{HERE}}})"
 GPUS, WORK = f"sum({GPUS_OF_RUNS})", f"sum({gpu_hours.at_most(_CLAIMED, GPUS_OF_RUNS)})"
 MFU = f"({WORK} or 0 * {GPUS}) / ({GPUS} > 0)"
 ABOUT_MFU = "Useful work over all the GPUs that runs hold, also those that start, hang or have no MFU."
@@ -64,7 +64,7 @@ def alerts():
     }
     about = "The time counts from when the alert's condition first held. An alert on several ranks gives their number."
     first = ("run", "alertname", "severity", "rank", "node", "Ranks", "Going on for", "runbook", "team")
-    panel = listing("Alerts firing", about, linked(columns), 24, 8, first, "No alert is firing").sort_by(
+    panel = listing("Alerts firing", about, linked(columns), 24, 7, first, "No alert is firing").sort_by(
         panels.sorted_by("severity", descending=False)
     )
     panel.override_by_name("severity", [*panels.coloured_cells(SEVERITIES), width(110)])
@@ -84,7 +84,7 @@ def what_is_wrong():
         figure("GPUs", "Those that running ranks hold.", "short", f"{GPUS} or vector(0)", 4),
         figure("Fleet MFU", ABOUT_MFU, "percentunit", MFU, 4).decimals(1),
         alerts(),
-        opens_runs(incidents.table(linked(columns), 8, ("run",)), THIS_RANGE),
+        opens_runs(incidents.table(linked(columns), 7, ("run",)), THIS_RANGE),
         incidents.nodes(HERE),
     ]
 
@@ -148,7 +148,7 @@ def teams():
         "where kube-state-metrics runs."
     )
     first = ("team", "Unused GPU-hours", "Avoidable", "With no agent", "Allocated", "Useful share")
-    panel = listing("Teams by unused GPU-hours", about, columns, 13, 11, first)
+    panel = listing("Teams by unused GPU-hours", about, columns, 13, 10, first)
     for heading in columns:
         panel.override_by_name(heading, [Property("decimals", 1)])
     return panel.override_by_name("Unused GPU-hours", [width(170)]).override_by_name("team", [width(180)])
@@ -162,7 +162,7 @@ def waste():
         "Each team's rows sum to its unused GPU-hours. They are the rows of its runs' ledgers, and time outside steps."
     )
     first = ("team", "part", "avoidable")
-    panel = listing("What the unused GPU-hours went to", about, columns, 11, 11, first).decimals(1).filterable(True)
+    panel = listing("What the unused GPU-hours went to", about, columns, 11, 10, first).decimals(1).filterable(True)
     titles = panels.mapping({name: (title, None) for name, title in gpu_hours.TITLES.items()})
     panel.override_by_name("part", [Property("mappings", titles), width(300)])
     shown = {"yes": ("yes", "orange"), "no": ("no", "transparent"), "unknown": ("unknown", "transparent")}
@@ -189,7 +189,7 @@ def pods_with_no_agent():
     )
     first = ("pod", "GPU-hours", "reason", "team", "namespace")
     panel = listing("Pods with GPUs that no agent watches", about, columns, 24, 6, first, "None is known")
-    return panel.decimals(1).override_by_name("reason", [width(640)]).override_by_name("GPU-hours", [width(130)])
+    return panel.decimals(1).override_by_name("reason", [width(260)]).override_by_name("GPU-hours", [width(130)])
 
 
 def what_is_unused():

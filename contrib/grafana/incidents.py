@@ -25,7 +25,9 @@ def columns(matchers, labels):
 
     with_line, with_rank = (seen("max", f'{label}!="", ') for label in ("location", "rank"))
     alike = f"{KEY}, verdict, cause"
-    last = f"({with_line} or on ({alike}, rank) {with_rank} or on ({alike}) {seen('max')})"
+    # Where rules read each other's results late, a run that fails can seem for a moment to have vanished.
+    brief = f'max by ({labels}) (count_over_time({INCIDENT}{{verdict="vanished", {matchers}}}[$__range])) <= 2'
+    last = f"({with_line} or on ({alike}, rank) {with_rank} or on ({alike}) {seen('max')} unless {brief})"
     return {
         "Last seen": ("dateTimeFromNow", f"1000 * {last}"),
         "First seen": ("dateTimeAsIso", f"1000 * {seen('min')} and {last}"),
@@ -40,7 +42,7 @@ def table(shown, height, first=()):
     order = (*first, *FACTS, "First seen", "Last seen")
     panel = listing("Incidents", about, shown, 24, height, order, "No incident in this range")
     panel.override_by_name("verdict", [*panels.coloured_cells(VERDICTS), width(190)])
-    for name, pixels in {"cause": 170, "rank": 60, "First seen": 160, "Last seen": 150}.items():
+    for name, pixels in {"cause": 170, "rank": 60, "First seen": 175, "Last seen": 160}.items():
         panel.override_by_name(name, [width(pixels)])
     wrapped = Property("custom.cellOptions", {"type": "auto", "wrapText": True})
     return panel.override_by_name("location", [Property("custom.minWidth", 300), wrapped])
@@ -76,7 +78,7 @@ def blames(matchers):
     """For each kind of fault, a query of the jobs and nodes."""
     return {
         "Hangs": f"{_blamed(matchers, 'stalled')} unless {_alone(matchers)}",
-        "Failures": f"{_blamed(matchers, 'failed|restarting')} unless {_alone(matchers)}",
+        "Failures": f"{_blamed(matchers, 'failed')} unless {_alone(matchers)}",
         "Stragglers": _alerted(matchers, "Straggler"),
         "Throttling": _alerted(matchers, "GPUThrottled"),
     }
@@ -88,7 +90,7 @@ def jobs_by_node(matchers):
 
 def nodes(matchers):
     blamed = jobs_by_node(matchers)
-    alone = _jobs(f"{_blamed(matchers, 'stalled|failed|restarting')} and {_alone(matchers)}")
+    alone = _jobs(f"{_blamed(matchers, 'stalled|failed')} and {_alone(matchers)}")
     ran = _jobs(f"last_over_time(pod:training_gpus:held{{{matchers}}}[$__range])")
     shown = {
         "Culprit in jobs": ("short", blamed),
@@ -102,7 +104,7 @@ def nodes(matchers):
         "left out. Those of jobs with one rank are counted apart, since they may be the job's own."
     )
     first = ("node", *shown)
-    panel = listing("Nodes that were the culprit", about, shown, 24, 6, first, "No node was singled out in this range")
+    panel = listing("Nodes that were the culprit", about, shown, 24, 5, first, "No node was singled out in this range")
     steps = [{"value": None, "color": "transparent"}, {"value": 2, "color": "red"}]
     several = [
         Property("thresholds", {"mode": "absolute", "steps": steps}),

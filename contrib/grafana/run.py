@@ -9,7 +9,17 @@ from grafana_foundation_sdk.models.dashboard import DashboardLinkType, VariableH
 
 from contrib.grafana import findings, gpu_hours, incidents, panels
 from contrib.grafana.colours import PARTS, SEVERITIES, STATES, USEFUL_COLOUR, VERDICTS
-from contrib.grafana.panels import KEY, Property, figure, graph, label_variable, listing, query_variable, width
+from contrib.grafana.panels import (
+    KEY,
+    Property,
+    figure,
+    graph,
+    label_variable,
+    labelled,
+    listing,
+    query_variable,
+    width,
+)
 from exporter.core import parts
 from exporter.core.phases import COMPUTE_PHASES
 
@@ -31,7 +41,7 @@ def recorded(name, more=""):
 
 
 IS_LIVE = f"on () {of('run:training_labels:info')}"
-OVERDUE = f"on () {of('run:training_overdue:info')}"
+OVERDUE = f"on () {of('run:training_not_stepping:info')}"
 LIVE_RANKS = f"""sum(max by (state) ({of("run:training_state:ranks", 'state!~"finished|failed"')}))"""
 
 
@@ -93,30 +103,32 @@ def verdict():
 
 
 def firing_alerts():
-    def since(matchers):
-        firing = of("ALERTS", f'alertstate="firing", {matchers}')
-        return f"(time() - {of('ALERTS_FOR_STATE', matchers)} and ignoring (alertstate) {firing})"
+    def since(alerts, run=MATCHERS):
+        matchers = f'alertname=~"Training({alerts})", {run}'
+        firing = f'ALERTS{{alertstate="firing", {matchers}}}'
+        return f"(time() - ALERTS_FOR_STATE{{{matchers}}} and ignoring (alertstate) {firing})"
 
-    def caused(alerts, label):
-        return f'label_replace({since(alerts)}, "cause", "$1", "{label}", "(.+)")'
+    def caused(alerts, words, label):
+        return labelled(since(alerts, f'{label}!="", {MATCHERS}'), "cause", words, label, "(.+)")
 
-    def said(alert, words):
-        return f"""label_replace({since(f'alertname="Training{alert}"')}, "cause", "{words}", "", "")"""
+    def said(alert, words, run=MATCHERS):
+        return labelled(since(alert, run), "cause", words)
 
     drop = f"group by (cause, rank) (topk(1, max_over_time({of('run:training_drop_cause:timestamp')}[2h])))"
-    line = f'label_replace(topk by (rank) (1, {of("training_hotspot_ratio")}), "cause", "at $1", "location", "(.+)")'
-    slow_ranks = since('alertname=~"Training(Stalled|Straggler|DataStarved)"')
+    line = labelled(f"topk by (rank) (1, {of('training_hotspot_ratio')})", "cause", "at $1", "location", "(.+)")
     of_ranks = (
-        f"{slow_ranks} * on (rank) group_left (cause) group by (rank, cause) ({line})",
-        caused('alertname=~"Training.+", reason!=""', "reason"),
-        f"""label_replace({since('alertname="TrainingStalled"')}, "cause", "no step, in state $1", "state", "(.+)")""",
+        caused("Stalled", "at $1", "location"),
+        f"{since('Straggler|DataStarved')} * on (rank) group_left (cause) group by (rank, cause) ({line})",
+        caused(".+", "$1", "reason"),
+        caused("Stalled", "no step, in state $1", "state"),
         said("DataStarved", "waits for its data loader"),
         said("Straggler", "the other ranks wait for it"),
         said("LossNotFinite", "the loss is NaN or infinite"),
         said("RunVanished", "cancelled, pre-empted or killed"),
-        since('alertname=~"Training.+"'),
+        said("RestartLoop", "it starts again and again", MATCHERS.replace("$slurm_job", "")),  # it spans several
+        since(".+"),
     )
-    with_causes = f"""{since('alertname="TrainingMFUDrop"')} * on () group_left (cause, rank) {drop}"""
+    with_causes = f"{since('MFUDrop')} * on () group_left (cause, rank) {drop}"
     with_causes += f" or on (alertname) ({' or on (alertname, rank) '.join(of_ranks)})"
     labels = ("alertname", "severity", "cause", "rank", "node")
     about = "The time counts from when the alert's condition first held."

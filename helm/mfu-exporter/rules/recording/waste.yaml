@@ -65,7 +65,7 @@
         unless on (${run}) run:training_state:ranks{state!~"idle|finished|failed", ${scope}},
         "part", "between", "", ""
       )
-      or on (${run}) label_replace(group by (${run}) (run:training_overdue:info{${scope}}), "part", "overdue", "", "")
+      or on (${run}) label_replace(group by (${run}) (run:training_not_stepping:info{${scope}}), "part", "overdue", "", "")
       or on (${run}) sum by (${run}, part) (
         label_replace(
           sum by (${run}) (run:training_ledger:ratio{part=~"forward|backward|compute|graph|model_and_waits", ${scope}}),

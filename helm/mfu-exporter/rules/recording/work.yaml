@@ -57,21 +57,21 @@
 
 # The runs whose next step is overdue, by their own longest recent gap, or that are known to hang. The counters advance
 # only when a step ends, so a ratio of their rates would stay at its healthy value until the window held no step.
-- record: run:training_overdue:info
+- record: run:training_not_stepping:info
   expr: |-
     group by (${run}) (
-      run:training_no_progress:seconds{${scope}} > ${together} + (
+      time() - max_over_time(run:training_progress:timestamp{${scope}}[${rules.longWindow}]) > ${together} + (
         1.5 * max_over_time(run:training_gap:seconds{${scope}}[${rules.longWindow}]) or 0 * run:training_no_progress:seconds{${scope}}
       )
       or training_verdict{kind="hang", ${selector}}
-      or ALERTS{alertname="TrainingStalled", alertstate="firing", ${scope}}
+      or run:training_incident:timestamp{verdict="stalled", ${scope}}
     )
 
 # Summed model FLOPs over summed promised FLOPs.
 - record: run:training_mfu:ratio
   expr: |-
     run:training_work:rate{of="model_flops", ${scope}} / on (${run}) (run:training_work:rate{of="promised_flops", ${scope}} > 0)
-    unless on (${run}) run:training_overdue:info{${scope}}
+    unless on (${run}) run:training_not_stepping:info{${scope}}
 
 # The MFU without evaluation and checkpoints. If the window holds one, it is scaled by how much longer that made a step.
 - record: run:training_mfu_between_pauses:ratio
@@ -84,14 +84,14 @@
         and on (${run}) run:training_work:rate{phase=~"eval|checkpoint", ${scope}} > 0
       or group by (${run}) (run:training_work:rate{of="promised_flops", ${scope}})
     )
-    unless on (${run}) run:training_overdue:info{${scope}}
+    unless on (${run}) run:training_not_stepping:info{${scope}}
 
 # The share of time in forward, backward and optimizer, and in CUDA graphs that hold them.
 - record: run:training_goodput:ratio
   expr: |-
     sum by (${run}) (run:training_work:rate{phase=~"forward|backward|optimizer|graph", ${scope}})
     / (sum by (${run}) (run:training_work:rate{of="seconds", ${scope}}) > 0)
-    unless on (${run}) run:training_overdue:info{${scope}}
+    unless on (${run}) run:training_not_stepping:info{${scope}}
 
 # The parts of the peak that have a name: three shares of the promised FLOPs, and then shares of the time.
 - record: run:training_peak_named:ratio
@@ -106,7 +106,7 @@
       or run:training_work:rate{of="wait", ${scope}}
     )
     and on (${run}) run:training_work:rate{of="promised_flops", ${scope}} > 0
-    unless on (${run}) run:training_overdue:info{${scope}}
+    unless on (${run}) run:training_not_stepping:info{${scope}}
 
 # Those and the rest, which sum to 1.
 - record: run:training_peak:ratio
