@@ -186,12 +186,3 @@ def read_settings(arguments: Mapping[str, Any], errors: ErrorReporter) -> Settin
     if in_pod() or "targets_dir" in values:  # where Prometheus is sure to be watching
         values.setdefault("linger_seconds", LINGER_SECONDS)
     return Settings(**values)
-
-
-def otlp_requested() -> bool:
-    """Whether the standard variables ask for metrics over OTLP."""
-    asked = any(os.environ.get(f"OTEL_EXPORTER_OTLP_{name}") for name in ("ENDPOINT", "METRICS_ENDPOINT"))
-    refused = (
-        os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true" or os.environ.get("OTEL_METRICS_EXPORTER") == "none"
-    )
-    return asked and not refused

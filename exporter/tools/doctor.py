@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 from ..devices.hardware import Device, available_devices, describe_device
 from ..runtime.errors import ErrorReporter
-from ..settings import OPTIONS, Settings, otlp_requested, read_settings
+from ..settings import OPTIONS, Settings, read_settings
+from ..sinks.otlp import variables
 from ..version import __version__
 
 _UNSUPPORTED = "Upgrade mfu-exporter, or use a torch that it supports."
@@ -97,17 +98,15 @@ def _port(settings: Settings) -> Check:
 
 
 def _otlp(settings: Settings) -> Check:
-    if not (otlp_requested() if settings.otlp is None else settings.otlp):
+    if not variables.is_wanted(settings.otlp):
         return Check("OTLP", "off; OTEL_EXPORTER_OTLP_ENDPOINT turns it on")
     if not all(map(_version, _PACKAGES[-2:])):
         return Check("OTLP", "asked for, but not installed", "Install mfu-exporter with its `otlp` extra.")
-    from ..sinks.otlp.provider import otlp_protocol, otlp_variable
-
     try:
         # Only the host and port are shown, since an endpoint can hold a password.
-        endpoint = otlp_variable("ENDPOINT") or "localhost"
+        endpoint = variables.otlp_variable("ENDPOINT") or "localhost"
         host = urlsplit(endpoint if "//" in endpoint else f"//{endpoint}").netloc.rpartition("@")[2]
-        return Check("OTLP", f"{otlp_protocol()} to {host}")
+        return Check("OTLP", f"{variables.protocol(ErrorReporter())} to {host}")
     except ValueError as error:
         return Check("OTLP", "cannot be set up", str(error))
 

@@ -1,12 +1,11 @@
 """The same metrics through OpenTelemetry."""
 
-from ...settings import otlp_requested
 from ..interface import Sink, Source
+from . import variables
 
 
 def create(source: Source) -> Sink | None:
-    asked = otlp_requested() if source.settings.otlp is None else source.settings.otlp
-    if not asked and source.meter_provider is None:
+    if not variables.is_wanted(source.settings.otlp) and source.meter_provider is None:
         return None
     try:
         from .sink import OtlpSink

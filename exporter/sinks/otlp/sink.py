@@ -9,22 +9,12 @@ from opentelemetry.metrics import CallbackOptions, Observation
 from ...core.metrics import METRICS, STEP_DURATION, Metric
 from ...core.records import IntervalRecord
 from ...core.snapshot import STEP_BUCKETS_SECONDS, Snapshot
-from ...runtime.errors import ErrorReporter
 from ...runtime.stderr import unwritten_text_dropped
 from ...version import __version__
 from ..interface import PushSink, Source
+from . import variables
 
-DEFAULT_INTERVAL_SECONDS = 15.0
 _SAME_COLLECTION_SECONDS = 0.05  # the callbacks of one collection share a snapshot, so that its counters agree
-
-
-def _interval_seconds(errors: ErrorReporter) -> float:
-    text = os.environ.get("OTEL_METRIC_EXPORT_INTERVAL", "").strip()
-    if text.isdecimal() and int(text) > 0:
-        return int(text) / 1000
-    if text:
-        errors.warn("interval", f"OTEL_METRIC_EXPORT_INTERVAL is ignored: it must be in milliseconds, not {text!r}")
-    return DEFAULT_INTERVAL_SECONDS
 
 
 class OtlpSink(PushSink):
@@ -34,12 +24,17 @@ class OtlpSink(PushSink):
 
     def __init__(self, source: Source) -> None:
         self._owns_provider = source.meter_provider is None
-        super().__init__(source, _interval_seconds(source.errors) if self._owns_provider else 1.0)
+        super().__init__(source, variables.interval_seconds(source.errors) if self._owns_provider else 1.0)
         self._provider = source.meter_provider
+        # The agent's own buckets cannot be made exponential.
+        self._records_steps = not self._owns_provider or variables.wants_exponential_histogram()
+        self._sums_go_on = self._owns_provider and variables.temporality() == "delta"
+        self._sums: dict[object, tuple[int, float, float]] = {}  # a run's number, and its sum's start and latest value
         if self._owns_provider:
-            from .provider import own_provider
+            from .provider import StepHistogram, own_provider
 
-            self._provider = own_provider(lambda: self._shared[1] if self._shared else None, self._attributes)
+            histogram = None if self._records_steps else StepHistogram(self._collected_runs, self._attributes)
+            self._provider = own_provider(histogram, source.errors)
         self._pid, self._labels = os.getpid(), source.labels()
         self._shared: tuple[float, Snapshot] | None = None
         self._beside: list[Snapshot] = []  # the process's other runs, at the same moment
@@ -60,7 +55,7 @@ class OtlpSink(PushSink):
 
     def push(self, snapshot: Snapshot, intervals: list[IntervalRecord], is_last: bool) -> None:
         self._labels = self.source.labels()
-        if not self._owns_provider:  # here, since in a callback the SDK holds a lock that recording may need
+        if self._records_steps:  # here, since in a callback the SDK holds a lock that recording may need
             labels = self._attributes(snapshot)
             for interval in intervals:
                 for seconds in interval.step_seconds:
@@ -69,6 +64,16 @@ class OtlpSink(PushSink):
             self._shared = time.monotonic(), snapshot
             with unwritten_text_dropped():  # the SDK logs its failures
                 self._provider.force_flush()
+
+    def _collected_runs(self) -> list[Snapshot]:
+        return [self._shared[1], *self._beside] if self._shared else []
+
+    def _without_resets(self, series: object, run_number: int, value: float) -> float:
+        """A run can take an earlier one's name. The SDK would send the drop of their sum as a negative delta."""
+        number, start, latest = self._sums.get(series, (run_number, 0.0, 0.0))
+        start = start if number == run_number else latest
+        self._sums[series] = run_number, start, max(latest, start + value)
+        return max(latest, start + value)
 
     def _attributes(self, snapshot: Snapshot) -> dict[str, str]:
         (snapshot,) = self.source.for_a_fleet([snapshot])
@@ -93,6 +98,8 @@ class OtlpSink(PushSink):
             for run in (snapshot, *self._beside):
                 common = self._attributes(run)
                 for labels, value in metric.points(run):
+                    if self._sums_go_on and metric.kind == "counter":
+                        value = self._without_resets((metric.name, run.run, labels), run.run_number, value)
                     yield Observation(float(value), {**common, **dict(zip(metric.labels, labels, strict=True))})
 
 
