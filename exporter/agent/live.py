@@ -132,6 +132,9 @@ class LiveAgent(ServingAgent):
     def _store_address(self) -> tuple[str, int] | None:
         return self._fate.store_address
 
+    def _training_thread(self) -> int | None:
+        return self._recorder.phases.thread
+
     def snapshot(self) -> Snapshot:
         return self.snapshot_of(self.runs.open[-1])
 

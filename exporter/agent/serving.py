@@ -45,6 +45,7 @@ class ServingAgent(Agent):
             earlier_scrapes,
             self._failure_message,
             self._store_address,
+            self._training_thread,
         )
         for sink in wanted_sinks(source):
             self._sinks.append(sink)
@@ -65,6 +66,9 @@ class ServingAgent(Agent):
         return None
 
     def _store_address(self) -> tuple[str, int] | None:
+        return None
+
+    def _training_thread(self) -> int | None:
         return None
 
     @property

@@ -36,6 +36,7 @@ class Source:
     # That of the exception with which the run has failed. It can hold secrets, so it is only for the job's own files.
     failure_message: Callable[[], str | None] = lambda: None
     store_address: Callable[[], tuple[str, int] | None] = lambda: None
+    training_thread: Callable[[], int | None] = lambda: None
 
     def job_name(self) -> JobName | None:
         """None if the user or a scheduler has named the job."""

@@ -22,7 +22,8 @@ from .interface import PushSink, Source
 PREFIX = "efficiency/"
 TICK_SECONDS, MAX_SPACING_SECONDS = 2.0, 10.0
 PATIENCE_SECONDS = 120.0  # of training, for the job to open its run
-Watch = tuple[str, str, str]  # a module, "Class.method", and the sink's method that is told before each call
+# A module, "Class.method", and the sink's method that is told before each call. It may return one for the result.
+Watch = tuple[str, str, str]
 Logger = TypeVar("Logger", bound="LoggerSink")
 
 
@@ -50,7 +51,7 @@ class LoggerSink(PushSink):
         return cls(source)
 
     @abstractmethod
-    def write(self, values: dict[str, float], step: int) -> bool:
+    def write(self, values: dict[str, float], snapshot: Snapshot) -> bool:
         """Returns False if the job has no run open."""
 
     def start(self) -> None:
@@ -62,10 +63,15 @@ class LoggerSink(PushSink):
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(original)
             def watched(*args: Any, **kwargs: Any) -> Any:
+                on_result = None
                 if self._is_watching and threading.current_thread() is not self.thread:
                     with self.source.errors.guard(self.component):
-                        getattr(self, listener)(*args, **kwargs)
-                return original(*args, **kwargs)
+                        on_result = getattr(self, listener)(*args, **kwargs)
+                result = original(*args, **kwargs)
+                if on_result is not None:
+                    with self.source.errors.guard(self.component):
+                        on_result(result)
+                return result
 
             return watched
 
@@ -99,7 +105,7 @@ class LoggerSink(PushSink):
         if not (values and snapshot.step_number) or snapshot.steps == self._logged.get(snapshot.run_number):
             return
         self._logged_at = time.monotonic()
-        if self.write(values, snapshot.step_number):
+        if self.write(values, snapshot):
             self._logged = {0: self._logged.get(0, 0), snapshot.run_number: snapshot.steps}
         elif not self._logged and (is_last or snapshot.wall_seconds > PATIENCE_SECONDS):
             self._miss_run(snapshot)

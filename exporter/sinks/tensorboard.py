@@ -59,12 +59,12 @@ class TensorBoardSink(LoggerSink):
             self._chosen, self._next = self._next, _none
         super().push(snapshot, intervals, is_last)
 
-    def write(self, values: dict[str, float], step: int) -> bool:
+    def write(self, values: dict[str, float], snapshot: Snapshot) -> bool:
         if (writer := self._writer()) is None:
             return False
         self._is_settled = True
         for name, value in values.items():
-            writer.add_scalar(name, value, step)
+            writer.add_scalar(name, value, snapshot.step_number)
         writer.flush()
         return True
 

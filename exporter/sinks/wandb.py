@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from ..core.snapshot import Snapshot
 from .interface import Sink, Source
 from .logger import PREFIX, LoggerSink
 
@@ -29,14 +30,16 @@ class WandbSink(LoggerSink):
     def on_exit(self, *_: Any, **__: Any) -> None:
         self.on_finish(_open_run())
 
-    def write(self, values: dict[str, float], step: int) -> bool:
+    def write(self, values: dict[str, float], snapshot: Snapshot) -> bool:
         if (run := _open_run()) is None or run is self._finished:
             return False
         defined = self._defined[1] if self._defined[0] is run else set()
         for name in values.keys() - defined:
             run.define_metric(name, step_metric=STEP)
         self._defined = run, defined | values.keys()
-        run.log(values | {STEP: step}, commit=False)  # so it joins the job's next row, and moves no step counter
+        run.log(
+            values | {STEP: snapshot.step_number}, commit=False
+        )  # so it joins the job's next row, and moves no step counter
         return True
 
 

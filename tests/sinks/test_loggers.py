@@ -153,6 +153,52 @@ trainer.fit(LightningMLP(), torch.utils.data.DataLoader(torch.ones(7, 16)))
     assert max(logged["efficiency/mfu"]) == 7
 
 
+@pytest.mark.slow
+def test_mlflows_figures_go_to_the_run_in_which_the_steps_are_made(tmp_path):
+    code = """
+import json, threading, mlflow
+client = mlflow.MlflowClient()
+
+def new_run(name, **tags):
+    return client.create_run("0", run_name=name, tags=tags).info.run_id
+
+def distract(step):
+    client.log_metric(ended, "rival", 1, step=step)
+    client.log_metric(foreign, "rival", 1, step=step)
+    if step == 2:
+        thread = threading.Thread(target=lambda: mlflow.start_run(run_name="of a thread"))
+        thread.start()
+        thread.join()
+        new_run("aside")
+    if step == 4:
+        with mlflow.start_run(run_name="evaluation", nested=True):
+            time.sleep(0.3)
+
+ended, foreign, resumed = map(new_run, ("ended", "foreign", "resumed"))
+client.set_terminated(ended), client.set_terminated(resumed)
+exporter.start(log_to="mlflow", peak_flops=1e9)
+with mlflow.start_run(run_name="plain"):
+    train(10, distract)
+client.set_terminated(foreign), client.set_terminated(ended)
+with mlflow.start_run(run_name="sweep") as sweep:
+    with mlflow.start_run(run_name="trial", nested=True):
+        train(5)
+    mlflow.log_metric("score", 1)
+    child = new_run("child", **{"mlflow.parentRunId": sweep.info.run_id})
+    train(6)
+    client.set_terminated(child)
+for run in client.search_runs(["0"], "attributes.run_name = 'aside'"):
+    client.set_terminated(run.info.run_id)
+train(7, lambda step: client.log_metric(resumed, "loss", 1, step=step))
+exporter.stop()
+ids = {run.info.run_name: run.info.run_id for run in client.search_runs(["0"])}
+runs = {name: client.get_metric_history(each, "efficiency/mfu") for name, each in ids.items()}
+print(json.dumps({name: max(each.step for each in points) for name, points in runs.items() if points}))
+"""
+    done = python(LOOP + code, **offline(tmp_path))
+    assert json.loads(done.stdout.splitlines()[-1]) == {"plain": 10, "trial": 5, "child": 6, "resumed": 7}, done.stderr
+
+
 def train(loop, steps):
     for _ in range(steps):
         loop.model(torch.ones(2, 16)).sum().backward()
