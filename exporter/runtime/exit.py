@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from types import FrameType, TracebackType
 from typing import Any
 
-from . import system_exit
+from . import ray_worker, system_exit
 from .frames import of_other_threads
 from .signals import ignoring, stop_signal_in
 
@@ -107,6 +107,7 @@ class ExitWatcher:
         atexit.register(on_end)
         self._undo.callback(atexit.unregister, on_end)
         self._undo.callback(system_exit.watch(self._on_system_exit))
+        self._undo.callback(ray_worker.watch(self._on_ray_function_end))
         self._before(threading, "_shutdown", self._on_main_end)  # which waits for the other threads
         self._before(os, "_exit", self._on_hurried_exit)
         # A forked worker of multiprocessing may run only that package's finalizers.
@@ -172,6 +173,10 @@ class ExitWatcher:
     def _on_worker_end(self) -> None:
         """Older Pythons come here first, with any error still in flight."""
         self._tell(lambda: exit_by(sys.exc_info()[1] or SystemExit(), is_final=True))
+        self._on_end()
+
+    def _on_ray_function_end(self, error: BaseException | None) -> None:
+        self._tell(lambda: exit_by(error))
         self._on_end()
 
     def _on_hurried_exit(self, caller: FrameType | None, status: int) -> None:

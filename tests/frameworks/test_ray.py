@@ -24,6 +24,11 @@ def test_one_setting_starts_the_agent_in_the_workers_that_train(drivers):
     assert not shown["said"]
 
 
+def test_a_scraper_sees_how_a_worker_ended_before_ray_kills_it(drivers):
+    seen = drivers["scraped_until_the_end"]
+    assert (seen["returns"], seen["raises"]) == (["finished"], ["failed", "KeyError"])
+
+
 @pytest.mark.parametrize("driver", ["started_in_driver", "under_run"])
 def test_a_driver_that_trains_nothing_names_that_setting_once(drivers, driver):
     (said,) = drivers[driver]["said"]

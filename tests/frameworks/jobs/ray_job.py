@@ -4,11 +4,16 @@ Ray asks cloud metadata addresses, so this must run in a network namespace of it
 """
 
 import json
+import re
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+from contextlib import suppress
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import ray
 
@@ -53,6 +58,45 @@ def with_hook(address):
     return {"idle_worker_has_torch": has_torch, **json.loads((Path.home() / "shown.json").read_text())}
 
 
+def end_in_worker(config):
+    import torch
+
+    import exporter
+
+    model = torch.nn.Linear(2, 2)
+    exporter.start(model, port=config["port"])
+    while not Path(config["seen"]).exists():
+        time.sleep(0.1)
+    if config["fails"]:
+        raise KeyError
+
+
+def scraped_until_the_end(address):
+    """What a scraper that comes every second last sees of a function that returns, and of one that raises."""
+    from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+    from ray.train.torch import TorchTrainer
+
+    ray.init(address)
+    last = {}
+
+    def scrape(port, seen):
+        asking = Request(f"http://127.0.0.1:{port}/metrics", headers={"X-Prometheus-Scrape-Timeout-Seconds": "1"})
+        for _ in range(300):
+            with suppress(OSError), build_opener(ProxyHandler({})).open(asking) as page:
+                last[seen.name] = re.findall(r'_(?:state|failure){.*(?:state|cause)="(\w+)"', page.read().decode())
+                seen.touch()
+            time.sleep(1)
+
+    for port, fails in ((9001, False), (9002, True)):
+        seen = Path.home() / ("raises" if fails else "returns")
+        threading.Thread(target=scrape, args=(port, seen), daemon=True).start()
+        config = {"port": port, "seen": str(seen), "fails": fails}
+        options = {"scaling_config": ScalingConfig(), "run_config": RunConfig(storage_path=str(Path.home() / "ends"))}
+        with suppress(TrainingFailedError):
+            TorchTrainer(end_in_worker, train_loop_config=config, **options).fit()
+    return last
+
+
 def started_in_driver(address):
     import exporter
 
@@ -74,9 +118,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:  # a short path, for its sockets
         cluster = ray.init(num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder)
         try:
-            for driver in ("with_hook", "started_in_driver", "under_run"):
+            for driver in ("with_hook", "scraped_until_the_end", "started_in_driver", "under_run"):
                 command = [sys.executable, "-m", __spec__.name, driver, cluster.address_info["gcs_address"]]
-                prefix = [sys.executable, "-m", "exporter", "run", "--"] * (driver != "started_in_driver")
+                prefix = [sys.executable, "-m", "exporter", "run", "--"] * (driver in ("with_hook", "under_run"))
                 done = subprocess.run([*prefix, *command], capture_output=True, text=True, timeout=300)
                 assert done.returncode == 0, done.stderr
                 said = [line for line in done.stderr.splitlines() if "Ray driver" in line]
