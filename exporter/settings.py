@@ -4,7 +4,6 @@ import ipaddress
 import json
 import math
 import os
-import re
 import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,11 +14,11 @@ from typing import Any
 from .core.labels import checked_alerts, checked_labels, listed_names
 from .devices.peaks import checked_dtype
 from .flops.conventions import convention_named
+from .runtime import host_network
 from .runtime.errors import ErrorReporter
 from .runtime.identity import in_pod
 
 DEFAULT_PORT = 21400
-HOST_NETWORK_PORTS = 22000  # and the next 999
 LINGER_SECONDS = 20.0
 MAX_RUN_LENGTH = 256
 PARALLEL_KINDS = ("tensor", "pipeline", "context", "expert")
@@ -29,9 +28,7 @@ DEFAULT_PROFILE_STEPS, MAX_PROFILE_STEPS = 3, 100
 
 
 def _default_port() -> int:
-    """Pods that share the host's network need a port each. The chart's PodMonitor works out the same one."""
-    digits = re.findall("[0-9]", os.environ.get("MFU_EXPORTER_POD_UID", ""))[:3]
-    return HOST_NETWORK_PORTS + int("".join(digits)) if len(digits) == 3 else DEFAULT_PORT
+    return next(iter(host_network.ports_of(host_network.own_uid())), DEFAULT_PORT)
 
 
 def _default_address() -> str:

@@ -5,6 +5,7 @@ a request that has arrived whole, and writes into memory.
 """
 
 import io
+import re
 import selectors
 import socket
 import time
@@ -14,6 +15,9 @@ from email.message import Message
 from functools import cache
 from http.server import BaseHTTPRequestHandler
 from typing import Any
+from urllib.parse import parse_qs, urlencode
+
+from ...runtime import host_network
 
 MAX_CONNECTIONS = 128
 MAX_REQUEST_BYTES = 16_384
@@ -37,6 +41,10 @@ class _BufferedRequest(BaseHTTPRequestHandler):
         if (route := self._routes.get(path)) is None:
             self.send_error(404, "Metrics are at /metrics")
             return
+        (pod, *_) = parse_qs(self.path.partition("?")[2]).get("pod", [host_network.own_uid()])
+        if pod != host_network.own_uid():
+            self._pass_on(path, pod)
+            return
         content_type, body = route[0], route[1]()
         self.send_response(200)
         self.send_header("Content-Type", content_type)
@@ -44,6 +52,18 @@ class _BufferedRequest(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
         self.answered = path
+
+    def _pass_on(self, path: str, pod: str) -> None:
+        """A scrape of another pod on the host's network, whose first port this one holds."""
+        asked = re.fullmatch(r"([\w.:\[\]-]+):([0-9]{1,5})", self.headers.get("Host", ""), re.ASCII)
+        ports = host_network.ports_of(pod)
+        if asked is None or not ports or int(asked[2]) != ports[0]:
+            self.send_error(404, "This is another pod")
+            return
+        self.send_response(307)
+        self.send_header("Location", f"http://{asked[1]}:{ports[1]}{path}?{urlencode({'pod': pod})}")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
 
     def log_message(self, format: str, *args: Any) -> None:
         """A scrape is not news."""

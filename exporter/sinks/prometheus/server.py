@@ -12,7 +12,7 @@ from email.message import Message
 from typing import Any
 
 from ...core.snapshot import ENDED_STATES, Snapshot, without_samples
-from ...runtime import local_socket
+from ...runtime import host_network, local_socket
 from ...runtime.identity import in_pod
 from ...runtime.stderr import say
 from ..interface import Sink, Source
@@ -222,9 +222,12 @@ class NodeMetricsServer(Sink):
                     continue
                 problem = f"cannot listen on {self._address}:{wanted} ({(error.strerror or '').partition(' (')[0]})"
                 break
-        try:
-            self._listen(0)
-        except OSError:
+        own_ports = host_network.ports_of(host_network.own_uid())
+        for port in (*(own_ports if wanted in own_ports else ()), 0):
+            with suppress(OSError):
+                self._listen(port)
+                break
+        else:
             self._address = "127.0.0.1"
             self._listen(0)
         if not self._entry or self._address != self._settings.address:  # with an entry, any port is found
