@@ -100,7 +100,9 @@ def _port(settings: Settings) -> Check:
 def _otlp(settings: Settings) -> Check:
     if not variables.is_wanted(settings.otlp):
         return Check("OTLP", "off; OTEL_EXPORTER_OTLP_ENDPOINT turns it on")
-    if not all(map(_version, _PACKAGES[-2:])):
+    try:  # a cluster's payload has it without its metadata
+        from opentelemetry.exporter.otlp.proto.http import metric_exporter  # noqa: F401
+    except ImportError:
         return Check("OTLP", "asked for, but not installed", "Install mfu-exporter with its `otlp` extra.")
     try:
         # Only the host and port are shown, since an endpoint can hold a password.

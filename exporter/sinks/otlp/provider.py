@@ -62,7 +62,7 @@ def _exporter(errors: ErrorReporter) -> Any:
     """It reads the headers, the certificates and the preferences by itself."""
     timeout, is_compressed = variables.timeout_seconds(errors), variables.is_compressed(errors)
     if variables.protocol(errors) == "grpc":
-        from grpc import Compression
+        from grpc import Compression  # type: ignore[import-untyped]
         from opentelemetry.exporter.otlp.proto.grpc import metric_exporter as over_grpc
 
         return over_grpc.OTLPMetricExporter(
