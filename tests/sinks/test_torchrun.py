@@ -96,5 +96,5 @@ def test_who_is_blamed(found, blamed):
     failures = {rank: ProcessFailure(rank, 1, code, "") for rank, code, _ in found}
     for rank, _, second in found:
         failures[rank].timestamp = 1000 + second
-    snapshots = failure_snapshots(failures, LastScrape("127.0.0.1", 1, 20, "sft", 3, [0, 1, 2], False, {}, 0.0))
+    snapshots = failure_snapshots(failures, LastScrape("127.0.0.1", 1, 20, "sft", 3, [0, 1, 2], False, {}, 0))
     assert {each.rank: each.failure for each in snapshots} == dict.fromkeys(range(3), "torchrun") | blamed

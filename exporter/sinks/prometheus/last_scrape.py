@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
@@ -24,8 +23,7 @@ class LastScrape:
     running: list[int]
     showed_failure: bool
     labels: dict[str, str]
-    first_scraped_at: float  # on the monotonic clock
-    seconds_for_the_others: int = 0  # that may come after one scraper
+    seconds_for_the_others: int  # that may come after one scraper
 
 
 class LauncherClient:
@@ -43,10 +41,9 @@ class LauncherClient:
         running = [snapshot.rank for snapshot in scraped if snapshot.state not in ENDED_STATES]
         failed = any(snapshot.failure for snapshot in scraped)
         run, world_size = scraped[0].run, scraped[0].world_size
+        # It only grows, so that an uneven scraper does not make a change of every scrape.
         wait = max(math.ceil(min(others, self._linger_seconds)), self._told.seconds_for_the_others if self._told else 0)
-        first_at = self._told.first_scraped_at if self._told else time.monotonic()
-        job = run, world_size, running, failed, labels
-        handover = LastScrape(address, port, self._linger_seconds, *job, first_at, wait)
+        handover = LastScrape(address, port, self._linger_seconds, run, world_size, running, failed, labels, wait)
         if handover != self._told and (channel := local_socket.follow(local_socket.address_of(self._token, 0))):
             with channel:
                 local_socket.send(asdict(handover), channel)
