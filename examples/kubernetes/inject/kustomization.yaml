@@ -25,6 +25,7 @@ patches:
                   - sh
                   - -c
                   - |
+                    rm -rf /mfu-exporter/*
                     cp -R /payload/. /mfu-exporter || rm -rf /mfu-exporter/*
                     cp /bin/busybox /mfu-exporter-start/sh
                 volumeMounts:
