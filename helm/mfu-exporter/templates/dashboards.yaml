@@ -1,5 +1,6 @@
 {{- include "mfu.completeValues" . }}
 {{- if .Values.dashboards.enabled }}
+{{- $runbook := contains "://" .Values.rules.runbookUrl | ternary .Values.rules.runbookUrl "docs/runbook.md" }}
 {{- range $path, $_ := .Files.Glob "dashboards/*.json" }}
 ---
 apiVersion: v1
@@ -12,6 +13,6 @@ metadata:
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 data:
-  {{ base $path }}: | {{- $.Files.Get $path | nindent 4 }}
+  {{ base $path }}: | {{- $.Files.Get $path | replace (quote "docs/runbook.md") (toJson $runbook) | nindent 4 }}
 {{- end }}
 {{- end }}
