@@ -10,7 +10,7 @@ from tests.support.histories import Rank
 pytestmark = pytest.mark.servers
 
 RUNNING = {'kube_pod_status_phase{phase="Running"}': 1}
-HOLDS_A_GPU = {'kube_pod_container_resource_requests{resource="nvidia_com_gpu"}': 8, **RUNNING}
+HOLDS_A_GPU = {'kube_pod_container_resource_requests{node="a",resource="nvidia_com_gpu"}': 8, **RUNNING}
 
 
 def target(way, up, samples=0):
@@ -26,11 +26,14 @@ def waiting(reason):
 PODS = {
     "watched": (HOLDS_A_GPU | target("command", 1, 60), None),
     "scraped-otherwise": (HOLDS_A_GPU, None),
-    "no-gpu": ({'kube_pod_container_resource_requests{resource="cpu"}': 8, "up{}": 0, **RUNNING}, None),
+    "no-gpu": ({'kube_pod_container_resource_requests{node="a",resource="cpu"}': 8, "up{}": 0, **RUNNING}, None),
     "ended": (HOLDS_A_GPU | dict.fromkeys(RUNNING, 0), None),
     "starting": (waiting("PodInitializing"), None),
     "older": (HOLDS_A_GPU, "not_scraped"),
-    "mig": ({'kube_pod_container_resource_requests{resource="nvidia_com_mig_3g_40gb"}': 1, **RUNNING}, "not_scraped"),
+    "mig": (
+        {'kube_pod_container_resource_requests{node="a",resource="nvidia_com_mig_3g_40gb"}': 1, **RUNNING},
+        "not_scraped",
+    ),
     "disabled": (HOLDS_A_GPU | {'kube_pod_labels{label_mfu_exporter="disabled"}': 1}, "opted_out"),
     "no-secret": (target("command", 0) | waiting("ImagePullBackOff"), "payload_not_pulled"),
     "flood": (HOLDS_A_GPU | target("hand", 0, 20_000), "scrape_rejected"),

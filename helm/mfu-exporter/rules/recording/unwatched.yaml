@@ -1,7 +1,7 @@
 # ---- GPU pods that have no agent ----
 
 # A 1 for each, with the first of these reasons that holds. The PodMonitor gives a target's `up` the label
-# `training_injected_by`. Pods that are no target are known only through kube-state-metrics, which cannot see a claim.
+# `training_injected_by`. Pods that are no target are known only through kube-state-metrics.
 - record: pod:training_unwatched:info
   expr: |-
     group by (cluster, namespace, pod, reason) (
@@ -26,8 +26,7 @@
         )
       )
       and on (cluster, namespace, pod) kube_pod_status_phase{phase="Running", ${selector}} == 1
-      and on (cluster, namespace, pod)
-        kube_pod_container_resource_requests{resource=~"${gpuResources}|nvidia_com_(mig|gpu)_.+", ${selector}} > 0
+      and on (cluster, namespace, pod) pod:training_gpus:given{${scope}} > 0
       unless on (cluster, namespace, pod) up{training_injected_by!="", ${selector}}
     )
     unless on (cluster, namespace, pod) training_state{${selector}}
