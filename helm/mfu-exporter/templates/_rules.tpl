@@ -2,11 +2,12 @@
 {{- define "mfu.words" }}
 {{- $rules := .Values.rules }}
 {{- $alerts := .Values.alerts }}
-# Labels: those that name a run, those that tell it from a namesake, and those that only say how it was scraped.
-name: cluster, namespace, run
+# Labels: those that tell a run or a rank from every other, and those that only say how it was scraped.
 run: cluster, namespace, run, slurm_job
 rank: cluster, namespace, run, slurm_job, rank
 scraper: job, instance, container, endpoint, prometheus_replica, scope
+# Those that a resubmitted Slurm job shares with the one before it.
+owned: cluster, namespace, run, team, owner
 # Matchers. A release with a selector marks what it records, so that it reads no other release's series.
 selector: {{ $rules.selector | trim | trimSuffix "," | toJson }}
 {{- $hash := print .Release.Namespace "/" $rules.selector | sha256sum | trunc 6 }}

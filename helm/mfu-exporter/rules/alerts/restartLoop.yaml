@@ -2,11 +2,11 @@
 # It is held over the gap between two, with the labels that it was sent with.
 - alert: TrainingRestartLoop
   expr: |-
-    topk by (${name}) (1,
+    topk by (${owned}) (1,
       group without (alertname, alertstate, alertgroup, ${notInAlert}) (ALERTS{alertname="TrainingRestartLoop", alertstate="firing", ${scope}})
-      or on (${name}) group without (${notInAlert}, slurm_job) (run:training_incident:timestamp{verdict="restarting", ${scope}})
+      or on (${owned}) group without (${notInAlert}, slurm_job) (run:training_incident:timestamp{verdict="restarting", ${scope}})
     )
-    and on (${name}) last_over_time(run:training_incident:timestamp{verdict="restarting", ${unmuted}, ${scope}}[${rules.shortWindow}])
+    and on (${owned}) last_over_time(run:training_incident:timestamp{verdict="restarting", ${unmuted}, ${scope}}[${rules.shortWindow}])
   labels: ${labels}
   annotations:
     summary: >-

@@ -4,7 +4,7 @@
 # A run appears, after an absence of over ${alerts.rankLost.forgetAfter}. `array_task` is its place in a Slurm array.
 - record: run:training_start:timestamp
   expr: |-
-    time() * label_replace(group by (${run}) (run:training_state:ranks{${scope}}), "array_task", "$1", "slurm_job", "${arrayTask}")
+    time() * label_replace(group by (${owned}, slurm_job) (training_state{${selector}}), "array_task", "$1", "slurm_job", "${arrayTask}")
     unless on (${run}) last_over_time(run:training_state:ranks{${scope}}[${alerts.rankLost.forgetAfter}] offset ${rules.shortWindow})
 
 # All the ranks of a run are running. After a restart on fewer ranks, that is all of those.
@@ -65,13 +65,13 @@
       )
     )
 
-# The runs that have gone, and whose name a later Slurm job or step has taken. The tasks of an array stay apart.
+# The runs that have gone, and whose name a later Slurm job or step of the same owner has taken. The tasks of an array stay apart.
 - record: run:training_replaced:timestamp
   expr: |-
-    label_replace(max by (${run}) (rank:training_gone:timestamp{slurm_job!="", ${scope}}), "array_task", "$1", "slurm_job", "${arrayTask}")
-      < on (${name}, array_task) group_left ()
-      max by (${name}, array_task) (min_over_time(run:training_start:timestamp{${scope}}[${memory}]))
-    unless on (${run}) topk by (${name}, array_task) (1, max_over_time(run:training_start:timestamp{${scope}}[${memory}]))
+    label_replace(max by (${owned}, slurm_job) (rank:training_gone:timestamp{slurm_job!="", ${scope}}), "array_task", "$1", "slurm_job", "${arrayTask}")
+      < on (${owned}, array_task) group_left ()
+      max by (${owned}, array_task) (min_over_time(run:training_start:timestamp{${scope}}[${memory}]))
+    unless on (${run}) topk by (${owned}, array_task) (1, max_over_time(run:training_start:timestamp{${scope}}[${memory}]))
     unless on (${run}) run:training_labels:info{${scope}}
 
 # The ranks that are missed. A rank is not if it finished and has not failed since, if its run has since been whole without

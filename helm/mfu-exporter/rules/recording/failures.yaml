@@ -3,10 +3,12 @@
 # The culprits of the agents' verdicts on a run that has broken down. Where it names nobody there is no `rank`.
 - record: rank:training_blamed:timestamp
   expr: |-
-    time() * group by (${rank}, kind, location) (label_replace(
-      max_over_time(training_verdict{kind=~"failed|out_of_memory", ${selector}}[${rules.shortWindow}])
-      or on (${run}) max_over_time(training_verdict{kind="hang", ${selector}}[${rules.shortWindow}])
-      or on (${run}) max_over_time(training_verdict{kind="killed", ${selector}}[${rules.shortWindow}]),
+    time() * group without (culprit) (label_replace(
+      group by (${run}, culprit, kind, location) (
+        max_over_time(training_verdict{kind=~"failed|out_of_memory", ${selector}}[${rules.shortWindow}])
+        or on (${run}) max_over_time(training_verdict{kind="hang", ${selector}}[${rules.shortWindow}])
+        or on (${run}) max_over_time(training_verdict{kind="killed", ${selector}}[${rules.shortWindow}])
+      ),
       "rank", "$1", "culprit", "(.*)"
     ))
 
@@ -16,9 +18,6 @@
     max by (${rank}) (
       rank:training_gone:timestamp{${scope}} - ${together}
         <= on (${rank}) group_left () max_over_time(rank:training_waiting:timestamp{${scope}}[${rules.longWindow}])
-      or on (${rank}) rank:training_gone:timestamp{${scope}}
-        and on (${rank}) max_over_time(training_victim{${selector}}[${rules.longWindow}])
-        and on (${rank}) last_over_time(rank:training_failed:timestamp{${scope}}[${rules.longWindow}])
     )
 
 # The lost ranks that may have gone first, victims apart. A rank that surely outlived another only followed it down.

@@ -12,7 +12,7 @@
     )
 
 # How long ago a run's next step was due, if it may take twice as long as the mean.
-- record: run:training_overdue:seconds
+- record: run:training_step_late:seconds
   expr: |-
     max by (${run}) (
       time() - training_last_step_timestamp_seconds{${selector}}
@@ -24,8 +24,8 @@
   expr: |-
     time() * group by (${rank}) (training_finding_ratio{cause="hang", ${selector}} or training_hotspot_ratio{${selector}} == 1)
 
-# The ranks that only wait for others. On a GPU the host does not block in a collective. There a rank waits if it has
-# entered more collectives than another, or if it has stalled, and is neither behind nor stuck in its own work.
+# The ranks that only wait for others, or have just failed of that. On a GPU the host does not block in a collective. There a
+# rank waits if it has entered more collectives than another, or if it has stalled, and is neither behind nor stuck.
 - record: rank:training_waiting:timestamp
   expr: |-
     time() * group by (${rank}) (
@@ -34,6 +34,7 @@
         or min_over_time(training_sync_waiting{${selector}}[${halfWindow}]) == 1
           unless changes(training_steps_total{${selector}}[${halfWindow}]) > 0
       )
+      or max_over_time(training_victim{${selector}}[${rules.shortWindow}])
       or training_collectives{${selector}}
         > on (${run}, group) group_left () min by (${run}, group) (training_collectives{${selector}})
       or training_collectives{${selector}} unless on (${rank}) (
@@ -72,9 +73,11 @@
 - record: run:training_still:state
   expr: |-
     group by (${run}, state) (
-      label_replace(rank:training_stalled:state{${scope}} and on (${run}) run:training_working:timestamp{${scope}}, "state", "working", "", "")
+      label_replace(run:training_working:timestamp{${scope}}, "state", "working", "", "") and on (${run}) rank:training_stalled:state{${scope}}
       or on (${run}) rank:training_stalled:state{state!="training", ${scope}}
-      or on (${run}) label_replace(rank:training_stalled:state{${scope}} and on (${rank}) training_steps_total{${selector}} == 0, "state", "starting", "", "")
+      or on (${run}) label_replace(
+        rank:training_stalled:state{state="training", ${scope}} and on (${rank}) training_steps_total{${selector}} == 0, "state", "starting", "", ""
+      )
       or on (${run}) rank:training_stalled:state{${scope}}
     )
 
@@ -102,13 +105,13 @@
         or rank:training_stuck:timestamp{${scope}} and rank:training_stuck:timestamp{${scope}} offset ${halfWindow}
           unless on (${rank}) rate(training_process_cpu_seconds_total{process="main", ${selector}}[${rules.shortWindow}]) >= 0.9
       )
-      and on (${run}) run:training_overdue:seconds{${scope}} > ${together}
+      and on (${run}) run:training_step_late:seconds{${scope}} > ${together}
       unless on (${run}) (training_quiet_seconds{${selector}} unless on (${run}) rank:training_lost:timestamp{${scope}})
       unless on (${run}) (run:training_working:timestamp{${scope}} or training_state{state!~"training|idle|finished|failed", ${selector}})
 
       or on (${run}) (
         time() - run:training_still:since{state="training", ${scope}} >= ${alerts.stalled.limits.training in seconds}
-          unless on (${run}) run:training_overdue:seconds{${scope}} < ${together}
+          unless on (${run}) run:training_step_late:seconds{${scope}} < ${together}
         or time() - run:training_still:since{state="starting", ${scope}} >= ${alerts.stalled.limits.starting in seconds}
         or time() - run:training_still:since{state="eval", ${scope}} >= ${alerts.stalled.limits.eval in seconds}
         or time() - run:training_still:since{state="generate", ${scope}} >= ${alerts.stalled.limits.generate in seconds}
@@ -124,7 +127,7 @@
   expr: |-
     (rank:training_stalled:state{${scope}} or on (${rank}) rank:training_state:live{state!="idle", ${scope}}) ^ 0
     * on (${rank}) group_left (location) topk by (${rank}) (1, max by (${rank}, location) (
-      label_replace(training_verdict{kind="hang", culprit!="", ${selector}}, "rank", "$1", "culprit", "(.+)")
+      label_replace(group by (${run}, culprit, location) (training_verdict{kind="hang", culprit!="", ${selector}}), "rank", "$1", "culprit", "(.+)")
       or on (${run}) (
         (
           (

@@ -8,7 +8,7 @@
       or on (${run}) group by (${run}) (pod:training_gpus:held{${scope}})
     )
 
-# The ranks on each node that are running or lost.
+# How many ranks on each node are running or lost.
 - record: run:training_known:ranks
   expr: |-
     count by (${run}, node) (rank:training_state:live{${scope}} or on (${rank}) rank:training_lost:timestamp{${scope}})
@@ -29,7 +29,7 @@
         or run:training_broken:ranks{${scope}}
         or last_over_time(run:training_state:ranks{${scope}}[${rules.shortWindow}]) unless on (${run}) (
           changes(training_last_step_timestamp_seconds{${selector}}[${rules.shortWindow}]) > 0
-            and on (${run}) run:training_overdue:seconds{${scope}} < ${together}
+            and on (${run}) run:training_step_late:seconds{${scope}} < ${together}
           or last_over_time(run:training_launch:timestamp{${scope}}[${rules.shortWindow}])
           or run:training_finished:timestamp{${scope}}
           or training_state{state="idle", rank="0", ${selector}}
@@ -73,7 +73,7 @@
     or label_replace(rank:training_failure:suspect{${scope}}, "verdict", "failed", "", "")
     or label_replace(
       group without (state) (rank:training_state:live{${scope}} and on (${rank}) label_replace(
-        training_verdict{kind="diverged", culprit!="", ${selector}}, "rank", "$1", "culprit", "(.+)"
+        group by (${run}, culprit) (training_verdict{kind="diverged", culprit!="", ${selector}}), "rank", "$1", "culprit", "(.+)"
       )),
       "verdict", "diverged", "", ""
     )

@@ -1,6 +1,6 @@
 # ---- A loss that is not finite ----
 
-# The ranks whose loss is finite.
+# How many of a run's ranks have a finite loss.
 - record: run:training_finite_loss:ranks
   expr: |-
     count by (${run}) (abs(training_loss{${selector}}) < Inf)
@@ -20,5 +20,5 @@
           and on (${run}) (last_over_time(run:training_finite_loss:ranks{${scope}}[${memory}]) or run:training_diverged:timestamp{${scope}})
           unless on (${run}) count_over_time(training_loss{${selector}}[${rules.shortWindow}])
       )
-      and on (${run}) (changes(training_steps_total{rank="0", ${selector}}[${rules.shortWindow}]) > 0 or run:training_diverged:timestamp{${scope}})
+      and on (${run}) (changes(training_steps_total{${selector}}[${rules.shortWindow}]) > 0 or run:training_diverged:timestamp{${scope}})
     )

@@ -4,7 +4,7 @@
 # evaluation, and either is running again or was never seen to run.
 - record: run:training_launch:timestamp
   expr: |-
-    time() * label_replace(group by (${run}) (
+    time() * label_replace(group by (${owned}, slurm_job) (
       (
         max_over_time(training_state{state="starting", rank="0", ${selector}}[${rules.interval}])
         or training_steps_total{rank="0", ${selector}}
@@ -43,7 +43,7 @@
         and on (${run}) run:training_launch:timestamp{${scope}}
       ) + 1
       or on (${run}) run:training_launches:count{${scope}}
-      or on (${run}) run:training_launch:timestamp{${scope}} ^ 0 + on (${name}, array_task) group_left () max by (${name}, array_task) (
+      or on (${run}) run:training_launch:timestamp{${scope}} ^ 0 + on (${owned}, array_task) group_left () max by (${owned}, array_task) (
         last_over_time(run:training_launches:count{slurm_job!="", ${scope}}[${rules.shortWindow}])
         and on (${run}) last_over_time(rank:training_lost:timestamp{${scope}}[${rules.shortWindow}])
       )
