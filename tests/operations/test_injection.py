@@ -115,6 +115,7 @@ def test_a_restricted_and_guaranteed_pod_stays_both_and_keeps_all_that_it_had(ad
     assert admitted["metadata"]["labels"] == {"a": "b", "mfu-exporter": "enabled"}
     assert admitted["spec"]["imagePullSecrets"] == [{"name": "ours"}]
     assert [each["image"] for each in inits] == ["fetch", "mfu-exporter-payload:0.2.0", "own"]
+    assert [each["resources"]["limits"]["cpu"] for each in inits[1:]] == ["999m", "999m"], "or CPUs would be reserved"
     assert given.items() <= inits[2].items()
     assert (trainer["env"][:-1], trainer["args"]) == (env, ["train.py"])
     assert "ports" not in trainer, "the pod has that port already"
@@ -124,14 +125,14 @@ def test_a_restricted_and_guaranteed_pod_stays_both_and_keeps_all_that_it_had(ad
 @pytest.mark.parametrize(
     ("name", "limit", "gpus"),
     [
-        ("bounds", {"min": {"cpu": "1"}, "max": {"memory": "64Gi"}, "maxLimitRequestRatio": {"memory": "2"}}, None),
+        ("bounds", {"min": {"cpu": "2"}, "max": {"memory": "64Gi"}, "maxLimitRequestRatio": {"memory": "2"}}, None),
         ("gpus-at-most", {"max": {"nvidia.com/gpu": "8"}}, "2"),
         ("a-gpu-each", {"min": {"nvidia.com/gpu": "1"}}, "2"),
     ],
 )
 def test_a_pod_that_just_fits_its_limit_range_and_quota_still_does(admit, cluster, name, limit, gpus):
-    requests = {"cpu": "1", "memory": "2Gi", "ephemeral-storage": "1Gi", "nvidia.com/gpu": "2"}
-    limits = requests | {"cpu": "2", "memory": "4Gi"}
+    requests = {"cpu": "2", "memory": "2Gi", "ephemeral-storage": "1Gi", "nvidia.com/gpu": "2"}
+    limits = requests | {"memory": "4Gi"}
     hard = {f"requests.{key}": value for key, value in requests.items()} | {"limits.cpu": "2", "limits.memory": "4Gi"}
     whole = {"type": "Pod", "max": {"memory": "4Gi", "cpu": "2"}}
     add_namespace(cluster, name)

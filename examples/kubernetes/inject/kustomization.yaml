@@ -48,6 +48,7 @@ patches:
   - target: {kind: Job}
     patch: |-
       # The trainer's resources without its GPUs, so that the pod passes the same LimitRanges and quotas.
+      # Where the kubelet reserves CPUs, give the init container a fraction of one instead, such as 900m.
       - {op: copy, from: /spec/template/spec/containers/0/resources, path: /spec/template/spec/initContainers/0/resources}
       - {op: remove, path: /spec/template/spec/initContainers/0/resources/limits/nvidia.com~1gpu}
       - {op: add, path: /spec/template/spec/containers/0/command/0, value: /mfu-exporter-start/sh}

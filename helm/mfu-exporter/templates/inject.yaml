@@ -29,8 +29,9 @@ metadata:
 spec:
   # A pod that this cannot change is admitted as it is.
   failurePolicy: Ignore
-  # For the second mutation, once a LimitRange has given the init containers its defaults.
-  reinvocationPolicy: IfNeeded
+  reinvocationPolicy: Never
+  # It is applied once with no parameter, and once for each LimitRange of the namespace, in any order.
+  paramKind: {apiVersion: v1, kind: LimitRange}
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
@@ -79,6 +80,13 @@ spec:
         : variables.pythonPath >= 0 && !has(variables.env[variables.pythonPath].valueFrom) ? 'pythonpath'
         : has(variables.container.command) ? 'command'
         : 'user-base'
+    - name: ranges
+      expression: "params == null ? [] : params.spec.limits.filter(each, each.type == 'Container')"
+    # The GPU container's CPUs, if a kubelet may reserve them for it, or else 0.
+    - name: wholeCpus
+      expression: >-
+        [string(variables.container.?resources.?requests.?cpu.orValue('0'))].map(cpus, cpus.matches('^[0-9]+$')
+          && cpus == string(variables.container.?resources.?limits.?cpu.orValue('0')) ? int(cpus) : 0)[0]
   mutations:
     # In order: the lists that are added to, the annotation, the payload, the labels, the way to the agent, the port.
     # On the host's network a declared port would be a host port, so there the pod's UID picks one.
@@ -134,8 +142,9 @@ spec:
             JSONPatch{op: 'add', path: variables.path + '/ports/-', value: {{ include "mfu.cel" (dict "name" $.Values.podMonitor.port "containerPort" 21400) }}}
           ])
     # The init containers ask for what the GPU container does. A pod needs the larger of the two, so it needs no more
-    # than before, keeps its QoS class, and passes each LimitRange and quota that it passed. They ask for a device
-    # only if a LimitRange has given them one.
+    # than before, keeps its QoS class, and passes each LimitRange and quota that it passed. They ask for a device only
+    # if a LimitRange would give them one. Whole CPUs would be reserved before the GPU is picked, and could tie the job
+    # to the wrong NUMA node, so they ask for 1m less unless a LimitRange forbids that.
     - patchType: JSONPatch
       jsonPatch:
         expression: >-
@@ -143,19 +152,28 @@ spec:
             JSONPatch{op: 'add', path: '/spec/initContainers/' + string(at) + '/resources', value: {
               {{- range list "requests" "limits" }}
               '{{ . }}': variables.container.?resources.?{{ . }}.orValue({}).transformMap(name, amount,
-                !name.contains('/') || name in each.?resources.?requests.orValue({}), amount),
+                !name.contains('/') || name in each.?resources.?requests.orValue({})
+                  || variables.ranges.exists(range, name in range.?defaultRequest.orValue({})),
+                name == 'cpu' && variables.wholeCpus > 0 && string(each.?resources.?requests.?cpu.orValue('')) != string(amount)
+                  && variables.ranges.all(range, string(range.?min.?cpu.orValue('')) != string(amount))
+                  ? string(variables.wholeCpus * 1000 - 1) + 'm' : string(amount)),
               {{- end }}
             }})
+{{- range $suffix := list "" ".limit-ranges" }}
 ---
 apiVersion: admissionregistration.k8s.io/{{ $version }}
 kind: MutatingAdmissionPolicyBinding
 metadata:
-  name: {{ $name }}
+  name: {{ $name }}{{ $suffix }}
   labels: {{- include "mfu.labels" (list $ dict) | nindent 4 }}
 spec:
   policyName: {{ $name }}
+  {{- if $suffix }}
+  paramRef: {selector: {}, parameterNotFoundAction: Allow}
+  {{- end }}
   matchResources:
     namespaceSelector:
-      matchLabels: {{- toYaml .namespaceLabels | nindent 8 }}
+      matchLabels: {{- toYaml $.Values.inject.namespaceLabels | nindent 8 }}
+{{- end }}
 {{- end }}
 {{- end }}
