@@ -58,7 +58,7 @@ podMonitor:
   relabelings: []
   metricRelabelings: []
 
-# Lets only Prometheus reach the agents' port. The training pods' other ports stay as they are.
+# Keeps all but Prometheus and other training pods from the agents' port. Other ports stay as they are.
 networkPolicy:
   enabled: false
   # Those with no NetworkPolicy for ingress. There it closes the port, and allows all the others, with `endPort`.

@@ -47,7 +47,7 @@ def test_the_server_accepts_every_field(cluster):
         ROOT / "examples/kubernetes/job.yaml"
     ).read_text().replace("# One", "---\n#")
     applied = cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", stdin=manifests)
-    assert applied.stdout.count("created") == 7
+    assert applied.stdout.count("created") == 8
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_the_released_values_still_make_valid_rules(tmp_path):
 
 
 def allows(policy, protocol, port):
-    """From a pod that is not Prometheus."""
+    """From a pod that is neither Prometheus nor a training pod."""
     return any(
         each["protocol"] == protocol and each.get("port", 1) <= port <= each.get("endPort", each.get("port", 65535))
         for rule in policy["spec"]["ingress"]
@@ -131,6 +131,8 @@ def test_a_network_policy_closes_only_the_agents_port_and_opens_no_other(cluster
         assert {"protocol": "TCP", "port": 21400} in policy["spec"]["ingress"][0]["ports"]
     traffic = [(protocol, port) for protocol in ("TCP", "UDP") for port in (1, 21399, 21400, 21401, 29500, 65535)]
     assert [each for each in traffic if not allows(opened, *each)] == [("TCP", 21400)]
+    assert {"from": [{"podSelector": opened["spec"]["podSelector"]}]} in opened["spec"]["ingress"]
+    assert len(closed["spec"]["ingress"]) == 1
     assert not any(allows(closed, *each) for each in traffic)
 
 

@@ -39,7 +39,11 @@ spec:
         - {protocol: TCP, port: 21400}
         - {protocol: TCP, port: {{ quote $.Values.podMonitor.port }}}
     {{- if not $isClosed }}
-    # A pod that a policy selects takes only what one allows, and NCCL and rendezvous use any port.
+    # A pod that a policy selects takes only what one allows, and NCCL and rendezvous use any port. The first
+    # rule keeps ranks together even where the network plugin ignores `endPort`, or filters ping.
+    - from:
+        - podSelector:
+            matchLabels: {{- toYaml $.Values.podMonitor.podLabels | nindent 14 }}
     - ports:
         - {protocol: TCP, port: 1, endPort: 21399}
         - {protocol: TCP, port: 21401, endPort: 65535}
