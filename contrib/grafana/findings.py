@@ -56,7 +56,7 @@ def table(of, now_or_in_all):
         "`mfu-exporter explain` fits it to the job's settings, and gives the evidence."
     )
     first = ("cause", "Worst rank loses", "rank", "location", "advice", "runbook")
-    panel = listing("Findings", about, columns, 24, 8, first, "No known cause loses 5% of the time")
+    panel = listing("Findings", about, columns, 24, 9, first, "No finding")
     for name, pixels in {"cause": 200, "rank": 60, "location": 440}.items():
         panel.override_by_name(name, [width(pixels)])
     panel.override_by_name("advice", [Property("custom.cellOptions", {"type": "auto", "wrapText": True})])

@@ -45,7 +45,7 @@ def linked(columns):
 
 
 def opens_runs(panel, *links):
-    return panel.override_by_name("run", [Property("links", links), width(180)]).override_by_name("link", [HIDDEN])
+    return panel.override_by_name("run", [Property("links", links), width(160)]).override_by_name("link", [HIDDEN])
 
 
 def alerts():
@@ -59,16 +59,16 @@ def alerts():
     named = f"""count by ({each}) (group by ({each}, rank) ({FIRING.replace("{", '{rank!="", ')})) > 1"""
     columns = {
         "Going on for": ("s", since),
-        "Ranks": ("short", named),
+        "On ranks": ("short", named),
         "Place": (None, incidents.with_section(rows)),
     }
     about = "The time counts from when the alert's condition first held. An alert on several ranks gives their number."
-    first = ("run", "alertname", "severity", "rank", "node", "Ranks", "Going on for", "runbook", "team")
-    panel = listing("Alerts firing", about, linked(columns), 24, 7, first, "No alert is firing").sort_by(
+    first = ("run", "alertname", "severity", "rank", "node", "On ranks", "Going on for", "runbook", "team")
+    panel = listing("Alerts firing", about, linked(columns), 24, 8, first, "No alert is firing").sort_by(
         panels.sorted_by("severity", descending=False)
     )
     panel.override_by_name("severity", [*panels.coloured_cells(SEVERITIES), width(110)])
-    panel.override_by_name("alertname", [width(220)])
+    panel.override_by_name("alertname", [width(220)]).override_by_name("rank", [width(60)])
     return opens_runs(panels.link_to_runbook(panel), THIS_RANGE)
 
 
@@ -84,7 +84,7 @@ def what_is_wrong():
         figure("GPUs", "Those that running ranks hold.", "short", f"{GPUS} or vector(0)", 4),
         figure("Fleet MFU", ABOUT_MFU, "percentunit", MFU, 4).decimals(1),
         alerts(),
-        opens_runs(incidents.table(linked(columns), 7, ("run",)), THIS_RANGE),
+        opens_runs(incidents.table(linked(columns), 8, ("run",)), THIS_RANGE),
         incidents.nodes(HERE),
     ]
 
@@ -164,10 +164,10 @@ def waste():
     first = ("team", "part", "avoidable")
     panel = listing("What the unused GPU-hours went to", about, columns, 11, 10, first).decimals(1).filterable(True)
     titles = panels.mapping({name: (title, None) for name, title in gpu_hours.TITLES.items()})
-    panel.override_by_name("part", [Property("mappings", titles), width(300)])
+    panel.override_by_name("part", [Property("mappings", titles), width(290)])
     shown = {"yes": ("yes", "orange"), "no": ("no", "transparent"), "unknown": ("unknown", "transparent")}
-    panel.override_by_name("avoidable", [*panels.coloured_cells(shown), width(115)])
-    return panel.override_by_name("GPU-hours", [width(145)])
+    panel.override_by_name("avoidable", [*panels.coloured_cells(shown), width(110)])
+    return panel.override_by_name("GPU-hours", [width(125)])
 
 
 def pods_with_no_agent():

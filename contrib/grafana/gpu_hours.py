@@ -9,7 +9,7 @@ from exporter.core import parts
 OWN = f"{KEY}, team"
 TITLES = {part.name: part.title for part in parts.TABLE} | {
     "model": "forward and backward, below the peak",
-    "overdue": "hangs, and other long gaps between steps",
+    "overdue": "hangs and long gaps",
     "unmeasured": "not measured",
     "unwatched": "GPUs with no agent",
 }

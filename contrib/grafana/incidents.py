@@ -30,7 +30,7 @@ def columns(matchers, labels):
     last = f"({with_line} or on ({alike}, rank) {with_rank} or on ({alike}) {seen('max')} unless {brief})"
     return {
         "Last seen": ("dateTimeFromNow", f"1000 * {last}"),
-        "First seen": ("dateTimeAsIso", f"1000 * {seen('min')} and {last}"),
+        "First seen": ("dateTimeFromNow", f"1000 * {seen('min')} and {last}"),
     }
 
 
@@ -39,17 +39,17 @@ def table(shown, height, first=()):
         "Hangs, failures, restart loops, losses that are not finite and runs that vanished, also of runs that have "
         "ended. The rank, node and line are the culprit's, and blank if the evidence singles out nobody."
     )
-    order = (*first, *FACTS, "First seen", "Last seen")
-    panel = listing("Incidents", about, shown, 24, height, order, "No incident in this range")
+    order = (*first, *FACTS, "First seen", "Last seen", "team", "namespace")
+    panel = listing("Incidents", about, shown, 24, height, order, "No incident in this range").min_width(105)
     panel.override_by_name("verdict", [*panels.coloured_cells(VERDICTS), width(190)])
-    for name, pixels in {"cause": 170, "rank": 60, "First seen": 175, "Last seen": 160}.items():
+    for name, pixels in {"cause": 160, "rank": 60, "node": 140, "First seen": 130, "Last seen": 150}.items():
         panel.override_by_name(name, [width(pixels)])
     wrapped = Property("custom.cellOptions", {"type": "auto", "wrapText": True})
-    return panel.override_by_name("location", [Property("custom.minWidth", 300), wrapped])
+    return panel.override_by_name("location", [Property("custom.minWidth", 280), wrapped])
 
 
 def of_run(matchers):
-    return table(columns(matchers, ", ".join(FACTS)), 5).override_by_name("node", [width(200)])
+    return table(columns(matchers, ", ".join(FACTS)), 5)
 
 
 def _blamed(matchers, verdicts):
