@@ -7,6 +7,7 @@ import yaml
 
 from exporter.core.metrics import METRICS
 from tests.support.dashboards import BOARDS, PANELS, queries
+from tests.support.processes import program, run
 from tests.support.shared import ROOT, shared
 
 pytestmark = [pytest.mark.servers, pytest.mark.shared]
@@ -61,4 +62,17 @@ def test_rules_and_dashboards_read_only_series_that_exist():
     rules = [rule for group in groups for rule in group["rules"]]
     known = {metric.name for metric in METRICS} | {rule.get("record") for rule in rules}
     text = " ".join([*(rule["expr"] for rule in rules), *(query for _, query, _ in queries(60))])
+    text = re.sub(r'\w+(=|!=|=~|!~)"', '"', text)  # the names of labels
     assert set(re.findall(r"[\w:]*training_[\w:]+", text)) - known == {"training_step_duration_seconds_sum"}
+
+
+def test_the_chart_gives_the_links_the_runbooks_address():
+    address = 'https://wiki.example/mfu?page="a"&b'
+    options = "--show-only", "templates/dashboards.yaml", "--set-json", f"rules.runbookUrl={json.dumps(address)}"
+    rendered = run(program("helm"), "template", ROOT / "helm/mfu-exporter", *options).stdout
+    texts = [text for each in yaml.safe_load_all(rendered) if each for text in each["data"].values()]
+    assert len(texts) == 2
+    for text in texts:
+        (variable,) = [each for each in json.loads(text)["templating"]["list"] if each["name"] == "runbook"]
+        assert variable["query"] == variable["current"]["value"] == address
+        assert "${runbook:raw}#" in text

@@ -17,10 +17,15 @@ def filled(expression, range_seconds, **chosen):
     return re.sub(r"\$([a-z]\w*)", lambda found: values[found[1]], expression)
 
 
-def query_of(title, range_seconds):
-    """The first of a panel, for the run that a history has by default."""
-    (panel,) = [panel for panel in PANELS if panel["title"] == title]
-    return filled(panel["targets"][0]["expr"], range_seconds, run="sft", namespace="team")
+def query_of(title, range_seconds, column=None, board=None):
+    """A panel's first, or that of a table's column. It is for the run that a history has by default."""
+    panels = [panel for each in BOARDS if board in (None, each["uid"]) for panel in each["panels"]]
+    (panel,) = [panel for panel in panels if panel["title"] == title]
+    target = panel["targets"][0]
+    if column:
+        headings = list(panel["transformations"][-1]["options"]["renameByName"].values())
+        target = panel["targets"][headings.index(column)]
+    return filled(target["expr"], range_seconds, run="sft", namespace="team")
 
 
 def queries(range_seconds, **chosen):

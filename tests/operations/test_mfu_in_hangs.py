@@ -1,0 +1,65 @@
+"""No MFU is shown while a run hangs, and a run whose steps are slow or irregular keeps its own."""
+
+import pytest
+
+from tests.support.dashboards import PANELS, filled
+from tests.support.expectations import equals, firing
+from tests.support.histories import Rank
+
+pytestmark = pytest.mark.servers
+
+RECORDED = '{__name__=~"run:training_(mfu|mfu_between_pauses|mfu_healthy|goodput|peak|peak_split):ratio"}'
+
+
+def with_mfu(minute, *runs):
+    return equals(minute, f"group by (run) ({RECORDED})", {f'{{run="{run}"}}': 1 for run in runs})
+
+
+def test_a_hang_has_no_mfu_after_a_pause_a_restart_or_a_kill(check):
+    ranks = [
+        Rank(run="plain").train(14, seconds=1).stay("training", 6),
+        Rank(run="oldest", contract_only=True).train(14).stay("training", 6),
+        Rank(run="saved").train(5).step(checkpoint=6).train(2.5).stay("training", 6),
+        Rank(run="restarted").train(4).stay(None, 6).train(4).stay("training", 6),
+        Rank(run="killed").train(14).stay("training", 2),
+    ]
+    names = "plain", "oldest", "saved", "restarted", "killed"
+    check(ranks, with_mfu(14, *names), equals(17, "run:training_mfu:ratio", {}), with_mfu(18))
+
+
+def test_no_panel_shows_an_mfu_in_a_hang(check):
+    rank = Rank()
+    rank.gauges |= {"training_mfu_ratio": 0.4, "training_update_mfu_ratio": 0.4}
+    titles = "MFU", "MFU by rank", "Fleet MFU", "Fleet MFU over time"
+    asked = [target["expr"] for panel in PANELS if panel["title"] in titles for target in panel["targets"]]
+    shown = [f"count(({filled(query, 900, run='sft', namespace='team')}) > 0)" for query in asked]
+    check(
+        [rank.train(12).stay("training", 4)],
+        *(equals(12, query, {"{}": 1}) for query in shown),
+        *(equals(15, query, {}) for query in shown),
+    )
+
+
+def test_long_steps_and_rollouts_keep_their_mfu_until_one_is_overdue(check):
+    slow, rollouts = Rank(run="slow").train(24, 240).stay("training", 11), Rank(run="rollouts")
+    for _ in range(9):
+        rollouts.step(generate=3).train(1)
+    steady = "count_over_time(run:training_mfu:ratio[585s])"
+    check(
+        [slow, rollouts],
+        equals(24, steady, {f'{{namespace="team",run="{run}"}}': 20 for run in ("slow", "rollouts")}),
+        with_mfu(34, "rollouts"),
+    )
+
+
+def test_a_drop_that_is_made_of_long_gaps_still_fires(check):
+    rank = Rank().train(12)
+    for _ in range(6):
+        rank.step(150, mfu=0.01).train(1)
+    check([rank], firing(32, "MFUDrop"))
+
+
+def test_a_hang_that_ends_moves_neither_the_baseline_nor_the_alert_on_a_drop(check):
+    rank = Rank().train(12).step(200, mfu=0.01).train(12)
+    drops = 'max_over_time(ALERTS{alertname="TrainingMFUDrop", alertstate="firing"}[27m])'
+    check([rank], equals(27, drops, {}), equals(27, "round(100 * sum(run:training_mfu_baseline:ratio))", {"{}": 40}))
