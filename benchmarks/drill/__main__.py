@@ -9,7 +9,6 @@ import re
 import signal
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -25,7 +24,7 @@ from tests.support.processes import newer
 from tests.support.shared import ROOT
 
 from .grading import about, mistakes, name_of, text_of
-from .running import Job, launcher
+from .running import Job, launcher, scraping, watch
 from .scenarios import INCIDENTS, SLOWDOWNS
 
 SERVERS = {
@@ -44,15 +43,6 @@ def options():
     parser.add_argument("--agent", type=Path, default=ROOT, help="the checkout whose agent the jobs use")
     parser.add_argument("--keep", type=Path, help="a new folder for the logs and the servers' data")
     return parser.parse_args()
-
-
-def watch(jobs):
-    while any(job.began is None or time.time() < job.began + job.scenario.watched_seconds for job in jobs):
-        for job in jobs:
-            if job.has_run_out and job.began is None:
-                logs = "".join(path.read_text()[-2000:] for path in sorted(job.folder.glob("*.log")))
-                sys.exit(f"{job.scenario.name} ended before its fault:\n{logs}")
-        time.sleep(1)
 
 
 def alerts_of(server, job):
@@ -101,16 +91,11 @@ def main():
         folder.mkdir(parents=True, exist_ok=True)
         ranks = stack.enter_context(launcher(chosen.agent.resolve(), nvml.build(folder)))
         jobs = [Job(each, folder / "jobs", ranks) for each in scenarios]
-        targets = [target for job in jobs for target in job.targets()]
-        config = {
-            "global": {"scrape_interval": "15s"},
-            "scrape_configs": [{"job_name": "training", "static_configs": targets}],
-        }
         servers, managers = {}, {}
         for name, start in SERVERS.items():
             rules_path = rule_file(folder / name, {})
             managers[name] = stack.enter_context(alertmanager(folder / name / "alertmanager", example_config()))
-            servers[name] = stack.enter_context(start(rules_path, config, [managers[name]]))
+            servers[name] = stack.enter_context(start(rules_path, scraping(jobs, "15s"), [managers[name]]))
             print(f"{name} is on {servers[name].url}, and its Alertmanager on http://{managers[name].address}")
         for job in jobs:
             stack.enter_context(job.running())

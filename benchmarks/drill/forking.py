@@ -64,6 +64,8 @@ def next_order(server):
 if __name__ == "__main__":
     import torch._dynamo  # noqa: F401  (the first optimizer imports it)
 
+    import tests.support.nvml  # noqa: F401
+
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     order = next_order(socket.create_server(sys.argv[1], family=socket.AF_UNIX))
     with open(order["log"], "w") as log:

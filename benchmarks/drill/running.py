@@ -1,16 +1,20 @@
 """Runs a scenario's launches as a scheduler would, with each rank on a node of its own."""
 
+import math
 import shutil
 import signal
 import sys
 import tempfile
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.support.processes import background, eventually, free_port
 
 from . import forking
+
+LATEST_FAULT_SECONDS = 1200
 
 
 @contextmanager
@@ -87,6 +91,9 @@ class Job:
                 self._supervise(ranks, fault)
             if self.began is None or self._stopping.is_set():
                 break
+            if fault == "finish" and self.scenario.faults[launch + 1 :]:  # the fault is yet to come
+                (self.folder / "began").unlink()
+                self.began = None
         self.has_run_out = True
 
     @contextmanager
@@ -98,3 +105,22 @@ class Job:
         finally:
             self._stopping.set()
             thread.join()
+
+
+def scraping(jobs, interval):
+    targets = [target for job in jobs for target in job.targets()]
+    return {
+        "global": {"scrape_interval": interval},
+        "scrape_configs": [{"job_name": "training", "static_configs": targets}],
+    }
+
+
+def watch(jobs):
+    """Until each has been watched for its time."""
+    deadline = time.time() + LATEST_FAULT_SECONDS
+    while any(time.time() < (job.began or math.inf) + job.scenario.watched_seconds for job in jobs):
+        for job in jobs:
+            if (job.has_run_out or time.time() > deadline) and job.began is None:
+                logs = "".join(path.read_text()[-2000:] for path in sorted(job.folder.glob("*.log")))
+                raise RuntimeError(f"{job.scenario.name} did not reach its fault:\n{logs}")
+        time.sleep(1)

@@ -35,8 +35,9 @@ def test_faults_under_ddp_and_every_dashboard_query(drill):
         assert "GPU-aaaa" in heard["GPUThrottled", "1"]["description"]
         assert "thermal" in heard["GPUThrottled", "1"]["description"]
         drill.expect("hang", {("Stalled", "1")})
+        assert drill.notified() == [{"Stalled"}]
 
-        assert drill.empty_panels() == {"Pods with GPUs that no agent watches"}
+        assert not drill.empty_panels()
         assert drill.server.value('sum(run:training_peak:ratio{run="ddp"})') == pytest.approx(1)
         assert drill.server.value('sum(run:training_ledger:ratio{run="ddp"})') == pytest.approx(1)
         assert drill.server.value('count({__name__=~"training_.*", run="ddp", rank="1"})') <= 90
@@ -58,9 +59,7 @@ def test_a_slow_rank_under_fsdp2_and_a_cancellation(drill):
         drill.expect("slow rank", {DROP, STRAGGLER}, "straggler on rank 1")
         kill_tree(process, signal.SIGTERM)
         drill.expect("", {VANISHED})
-        assert {alert["labels"]["severity"] for alert in drill.heard if alert["labels"]["run"] == "fsdp2"} == {
-            "warning"
-        }
+        assert {alert["labels"]["severity"] for alert in drill.heard()} == {"warning"}
 
 
 def test_a_stuck_rendezvous(drill):

@@ -28,7 +28,8 @@ def test_a_slow_rank_a_hang_and_a_kill_and_every_dashboard_query(drill):
     with drill.job("ddp", "ddp", RUN):
         drill.expect("slow rank", {DROP, STRAGGLER}, "straggler on rank 1")
         drill.expect("hang", {("Stalled", "1")})
-        eventually(lambda: drill.empty_panels() == {"Pods with GPUs that no agent watches"}, 30)
+        assert drill.notified() == [{"Stalled"}]
+        eventually(lambda: not drill.empty_panels(), 30)
         os.kill(int((drill.folder / "1.pid").read_text()), signal.SIGKILL)
         assert drill.expect("", {LOST})[LOST]["cause"] == "SIGKILL"
 

@@ -1,27 +1,23 @@
 """Real jobs, watched under the chart's rules with short windows. Alerts must reach a webhook."""
 
-import json
 import sys
-import threading
 import time
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from contrib.generate import rules
 from tests.support.dashboards import ask, queries
-from tests.support.processes import (
-    Prometheus,
-    background,
-    eventually,
-    free_port,
-    get,
-    newer,
-    program,
-    prometheus,
-    scraping,
-    torchrun,
+from tests.support.drill_servers import (
+    alerting_prometheus,
+    alertmanager,
+    example_config,
+    hurried,
+    rule_file,
+    victoria_metrics,
 )
+from tests.support.processes import background, eventually, free_port, scraping, torchrun
 
+EVERY_ALERT = hurried(
+    {"receivers": [{"name": "all"}], "route": {"receiver": "all", "group_by": ["..."], "repeat_interval": "1s"}}, "1s"
+)
 RUN = (sys.executable, "-m", "exporter", "run", "--")
 DROP, STRAGGLER, LOST, VANISHED = ("MFUDrop", None), ("Straggler", "1"), ("RankLost", "1"), ("RunVanished", None)
 
@@ -34,88 +30,40 @@ def short_values(interval, window, short_window, wait):
         "alerts": {
             "mfuDrop": {"for": wait, "threshold": 0.3},
             **{name: {"for": wait} for name in waiting},
-            "stalled": {"limits": {"training": wait}},
+            "stalled": {"after": wait, "limits": {"training": wait}},
         },
     }
 
 
 class Drill:
+    """`every` repeats each alert that fires, and `example` notifies as the shipped configuration does."""
+
     settling_seconds = 2
 
     def __init__(self, folder, stack, library, values, runs):
-        self.folder, self.library, self.heard = folder, library, []
+        self.folder, self.library, self._values = folder, library, values
         self.ports = {name: free_port() for name in runs}
-        heard = self.heard
+        self.every = stack.enter_context(alertmanager(folder / "every", EVERY_ALERT))
+        self.example = stack.enter_context(alertmanager(folder / "example", hurried(example_config(), "1s")))
 
-        class Webhook(BaseHTTPRequestHandler):
-            def do_POST(self):
-                heard.extend(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["alerts"])
-                self.send_response(200)
-                self.end_headers()
-
-            def log_message(self, *arguments):
-                pass
-
-        webhook, self._manager = stack.enter_context(HTTPServer(("127.0.0.1", 0), Webhook)), f"127.0.0.1:{free_port()}"
-        threading.Thread(target=webhook.serve_forever, daemon=True).start()
-        stack.callback(webhook.shutdown)
-        receiver = {
-            "name": "hook",
-            "webhook_configs": [{"url": f"http://127.0.0.1:{webhook.server_port}", "send_resolved": False}],
-        }
-        route = {
-            "receiver": "hook",
-            "group_by": ["..."],
-            "group_wait": "0s",
-            "group_interval": "1s",
-            "repeat_interval": "1s",
-        }
-        (folder / "alertmanager.yml").write_text(json.dumps({"route": route, "receivers": [receiver]}))
-        flags = (
-            f"--config.file={folder}/alertmanager.yml",
-            f"--storage.path={folder}/alerts",
-            "--cluster.listen-address=",
-            f"--web.listen-address={self._manager}",
-        )
-        stack.enter_context(background(program("prometheus-alertmanager"), *flags))
-        eventually(lambda: get(f"http://{self._manager}/-/ready"))
-        self._values = values
-
-    def _rule_file(self, name, *settings):
-        program("helm")
-        (folder := self.folder / name).mkdir()
-        (folder / "values.json").write_text(json.dumps(self._values))
-        (folder / "rules.yaml").write_text(rules("--values", folder / "values.json", *settings))
-        return folder / "rules.yaml"
+    def _scraping(self, interval):
+        config = scraping(*self.ports.values(), interval=interval)
+        config["scrape_configs"][0]["static_configs"][0]["labels"] = {"node": "gpu-7"}
+        return config
 
     def prometheus(self, name, *settings, binary=None, interval="500ms"):
-        rule_file = self._rule_file(name, *settings)
-        alerting = {"alertmanagers": [{"static_configs": [{"targets": [self._manager]}]}]}
-        config = scraping(*self.ports.values(), interval=interval, rule_files=[rule_file.name], alerting=alerting)
-        return prometheus(rule_file.parent, config, binary)
+        rules_path = rule_file(self.folder / name, self._values, *settings)
+        return alerting_prometheus(rules_path, self._scraping(interval), (self.every, self.example), binary)
 
-    @contextmanager
     def victoria_metrics(self):
-        rule_file, server = self._rule_file("victoria"), Prometheus(port := free_port())
-        config = scraping(*self.ports.values(), interval="500ms")
-        del config["global"]["evaluation_interval"]
-        rule_file.with_name("scrape.yml").write_text(json.dumps(config))
-        store = {"httpListenAddr": f"127.0.0.1:{port}", "storageDataPath": rule_file.with_name("data")}
-        store |= {"promscrape.config": rule_file.with_name("scrape.yml"), "search.latencyOffset": "2s"}
-        # With this cache a new series takes up to 10 s to be found, which is longer than the drill's windows.
-        store |= {"storage.cacheSizeIndexDBTagFilters": 1}
-        alerter = {"httpListenAddr": f"127.0.0.1:{free_port()}", "rule": rule_file, "rule.evalDelay": "4s"}
-        alerter |= {"datasource.url": server.url, "remoteWrite.url": server.url, "remoteWrite.flushInterval": "200ms"}
-        alerter |= {"notifier.url": f"http://{self._manager}"}
-
-        def start(name, flags):
-            command = (newer(name), *(f"-{flag}={value}" for flag, value in flags.items()))
-            return background(*command, log=rule_file.with_name(f"{name}.log"))
-
-        with start("victoria-metrics", store):
-            eventually(lambda: get(f"{server.url}/health"))
-            with start("vmalert", alerter):
-                yield server
+        return victoria_metrics(
+            rule_file(self.folder / "victoria", self._values),
+            self._scraping("500ms"),
+            (self.every, self.example),
+            # With this cache a new series takes up to 10 s to be found, which is longer than the drill's windows.
+            ("-search.latencyOffset=2s", "-storage.cacheSizeIndexDBTagFilters=1"),
+            ("-rule.evalDelay=4s", "-remoteWrite.flushInterval=200ms"),
+        )
 
     def started(self, run, *command, **variables):
         self.run = run
@@ -139,14 +87,25 @@ class Drill:
         (self.folder / "draft").write_text(fault)
         (self.folder / "draft").replace(self.folder / "fault")
 
+    def heard(self):
+        return [
+            alert for each in self.every.notifications for alert in each.alerts if alert["labels"]["run"] == self.run
+        ]
+
+    def notified(self):
+        """The names of the alerts in each notification of the example, since the last fault began."""
+        own = [each.alerts for each in self.example.notifications if each.alerts[0]["labels"]["run"] == self.run]
+        return [{alert["labels"]["alertname"][8:] for alert in alerts} for alerts in own]
+
     def alerts(self):
-        own = [alert for alert in self.heard if alert["labels"]["run"] == self.run]
+        own = self.heard()
         assert all(alert["labels"]["team"] == "nlp" for alert in own)
         return {(alert["labels"]["alertname"][8:], alert["labels"].get("rank")): alert["annotations"] for alert in own}
 
     def expect(self, fault, alerts, cause=None):
         """These alerts and no others, and then silence once the fault is gone."""
-        self.heard.clear()
+        self.every.notifications.clear()
+        self.example.notifications.clear()
         self.inject(fault)
         eventually(lambda: self.alerts().keys() >= alerts)
         time.sleep(self.settling_seconds)  # for any that would follow them
@@ -161,9 +120,14 @@ class Drill:
         return heard
 
     def empty_panels(self):
+        """Apart from those that a healthy run with no Kubernetes leaves empty."""
         asked = queries(600, run=self.run)
         answered = {title for title, query, instant in asked if ask(self.server, query, instant, 600, 1)}
-        return {title for title, *_ in asked} - answered
+        return (
+            {title for title, *_ in asked}
+            - answered
+            - {"Pods with GPUs that no agent watches", "Alerts firing", "Findings"}
+        )
 
     def verdict(self):
         latest = f'topk(1, max_over_time(run:training_verdict:timestamp{{run="{self.run}"}}[10m]))'
