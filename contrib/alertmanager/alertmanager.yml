@@ -37,13 +37,10 @@ inhibit_rules:
     target_matchers: [alertname =~ "Training.+", severity != "critical"]
     equal: *run
 
-  # An incident covers those that follow from it.
-  - source_matchers: [alertname = "TrainingRestartLoop", run != ""]
-    target_matchers: [alertname =~ "Training(Stalled|LossNotFinite|RankLost|RunVanished)"]
-    equal: &run_and_severity [cluster, namespace, run, slurm_job, scope, severity]
-  - source_matchers: [alertname =~ "Training(Stalled|LossNotFinite)", run != ""]
+  # An incident covers the ending that follows from it.
+  - source_matchers: [alertname =~ "Training(RestartLoop|Stalled|LossNotFinite)", run != ""]
     target_matchers: [alertname =~ "Training(RankLost|RunVanished)"]
-    equal: *run_and_severity
+    equal: &run_and_severity [cluster, namespace, run, slurm_job, scope, severity]
 
   # The speed of a run that is broken is no news.
   - source_matchers: [*incident, run != ""]

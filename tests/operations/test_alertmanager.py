@@ -86,7 +86,8 @@ def test_of_two_alerts_of_a_run_one_always_goes_out_and_no_warning_holds_back_a_
 @pytest.mark.parametrize(
     ("cause", "effect", "rank", "is_held"),
     [
-        ("RestartLoop", "Stalled", "1", True),
+        ("RestartLoop", "RankLost", "1", True),
+        ("RestartLoop", "Stalled", "1", False),
         ("LossNotFinite", "RunVanished", "1", True),
         ("LossNotFinite", "MFUDrop", "1", True),
         ("MFUDrop", "Straggler", "1", True),
