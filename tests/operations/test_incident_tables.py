@@ -58,10 +58,13 @@ def test_a_node_is_blamed_once_for_each_job_that_singles_it_out(check):
     hot = Rank(run="hot", node="bad")
     hot.gauges['training_gpu_throttled{gpu_uuid="GPU-a",reason="thermal"}'] = 1
     slow = [Rank(n, 2, "slow", node=node).train(14, wait=wait) for n, node, wait in ((0, "a", 0.4), (1, "bad", 0.02))]
-    ranks = [hot.train(14), *slow, *crashes(job("crash", "a", "bad")), *hangs(job("hang", "a", "bad"))]
+    ranks = [hot.train(14), *slow, *crashes(job("crash", "a", "bad")), *hangs(job("hang", "a", "bad"), 11)]
     for number in range(3):
         ranks += crashes(job("resubmitted", "a", "once", slurm_job=number))
-        ranks += crashes(job(f"sweep-{number}", "lone"), "KeyError")
+        ranks += crashes(job(f"sweep-{number}", "lone"))
+        ranks += crashes(job(f"typo-{number}", "a", "unlucky"), "KeyError")
+        first, unscraped = job(f"unscraped-{number}", "a", "b")
+        ranks += [first.train(11), unscraped.stay(None, 2).train(9)]
         ranks += [rank.fail("KeyError") for rank in job(f"bug-on-all-{number}", "a", "b")]
         ranks += crashes(job("bug-that-moves", "a", f"visited-{number}", slurm_job=10 + number))
 
@@ -72,10 +75,10 @@ def test_a_node_is_blamed_once_for_each_job_that_singles_it_out(check):
     check(
         ranks,
         column("Culprit in jobs", {"bad": 4, "once": 1}),
-        column("Of jobs there", {"bad": 4, "once": 1, "lone": 3}),
+        column("Of jobs there", {"bad": 4, "once": 1, "lone": 3, "unlucky": 3}),
         column("Failures", {"bad": 1, "once": 1}),
         *(column(kind, {"bad": 1}) for kind in ("Hangs", "Stragglers", "Throttling")),
-        column("One-rank jobs that broke", {"lone": 3}),
+        column("May be the job's own", {"lone": 3, "unlucky": 3}),
         equals(14, query_of("Suspect nodes", 14 * 60), {"{}": 1}),
     )
 
