@@ -2,7 +2,8 @@
 {{- define "mfu.words" }}
 {{- $rules := .Values.rules }}
 {{- $alerts := .Values.alerts }}
-# Labels: those that tell a run or a rank from every other, and those that only say how it was scraped.
+# Labels: those that name a run, those that tell it from a namesake, and those that only say how it was scraped.
+name: cluster, namespace, run
 run: cluster, namespace, run, slurm_job
 rank: cluster, namespace, run, slurm_job, rank
 scraper: job, instance, container, endpoint, prometheus_replica, scope
@@ -22,8 +23,10 @@ memory: {{ include "mfu.seconds" $alerts.rankLost.forgetAfter | float64 | mulf 2
 # Ranks that stop within this many seconds of each other stopped together. It is at least one scrape interval.
 together: {{ divf (include "mfu.seconds" $rules.shortWindow) 2 | quote }}
 halfWindow: {{ include "mfu.seconds" $rules.shortWindow | mulf 500 | int }}ms
-# The causes of a failure that are a request to stop, and the part of slurm_job that is an array's index.
+# The causes of a failure that a late or lost peer can bring about, and those that are a request to stop.
+peerErrors: RuntimeError|Dist.*Error|SIGABRT
 stops: SIG(TERM|INT|HUP|QUIT|USR[12])|KeyboardInterrupt|exit code 1(30|43)
+# The part of slurm_job that is an array's index.
 arrayTask: '[^_.]*(_[0-9]+)?.*'
 # Matchers for the runs that get an alert. An incident that nobody is told of must not stand in for one that follows.
 wanted:

@@ -17,4 +17,6 @@
       {{- with printf `topk(1, max_over_time(run:training_incident:timestamp{%s, cause!="", ${scope}}[${memory}]))` $name | query }}
       An earlier launch ended by {{ first . | label "cause" }}{{ with first . | label "rank" }} on rank {{ . }}{{ end }}
       {{- with first . | label "node" }} (node {{ . }}){{ end }}{{ with first . | label "location" }}, at {{ . }}{{ end }}.{{ end }}
+      {{- if printf `run:training_hung:state{%s, ${scope}}` $name | query }} This launch hangs.{{ end }}
+      {{- if printf `run:training_diverged:timestamp{%s, ${scope}}` $name | query }} Its loss is now not finite.{{ end }}
     ${links}

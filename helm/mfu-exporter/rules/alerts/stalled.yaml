@@ -2,8 +2,12 @@
 - alert: TrainingStalled
   expr: |-
     group without (${notInAlert}, cause) (run:training_incident:timestamp{verdict="stalled", ${unmuted}, ${scope}})
+    and on (${run}) (
+      run:training_hung:state{${scope}}
+      or rank:training_lost:timestamp{${scope}}
+      or ALERTS{alertname="TrainingStalled", alertstate="firing", ${scope}}
+    )
     unless on (${run}) min by (${run}) (changes(training_last_step_timestamp_seconds{${selector}}[${after}])) > 0
-  for: ${rules.interval}
   labels: ${labels}
   annotations:
     summary: >-

@@ -14,13 +14,15 @@
     and count by (${run}) (rank:training_state:live{${scope}}) >= max by (${run}) (training_world_size{${selector}})
 
 # A rank finishes. That may be seen by a single scrape, between two evaluations, so it is looked for in a range. One that
-# goes without a word after its last planned step has finished too.
+# goes without a word after its last planned step has finished too, unless it was saving.
 - record: rank:training_finished:timestamp
   expr: |-
     time() * group by (${rank}) (
       max_over_time(training_state{state="finished", ${selector}}[${rules.shortWindow}]) == 1
       or last_over_time(training_planned_steps_left{${selector}}[${rules.shortWindow}]) == 0
-        unless on (${rank}) (training_state{${selector}} or max_over_time(training_failure{${selector}}[${rules.shortWindow}]))
+        unless on (${rank}) (
+          training_state{${selector}} or max_over_time(training_state{state=~"failed|checkpoint", ${selector}}[${rules.shortWindow}])
+        )
     )
 
 # The same for the run, which is cheaper to look far back for.
@@ -101,13 +103,22 @@
 
 # The number of lost ranks, in the runs where something broke. That is where a rank failed of itself, where others
 # are still at work, or where others went on for a while. Any other run with lost ranks was stopped from outside.
+# Ranks that are told to stop, or that save, have twice ${rules.shortWindow} to follow the first.
 # Before the first step, ranks that leave one by one may only have been given another name by their script.
 - record: run:training_broken:ranks
   expr: |-
     count by (${run}) (rank:training_lost:timestamp{${scope}}) and on (${run}) (
       rank:training_lost:timestamp{cause!~"vanished|${stops}", ${scope}}
-      or run:training_state:ranks{state!~"starting|idle|finished|failed", ${scope}}
-      or max by (${run}) (rank:training_gone:timestamp{${scope}})
-        - min by (${run}) (rank:training_lost:timestamp{${scope}}) > ${together}
-        and on (${run}) max_over_time(run:training_window:rate{of="steps", ${scope}}[${memory}]) > 0
+      or (
+        run:training_state:ranks{state!~"starting|idle|finished|failed", ${scope}}
+        or max by (${run}) (rank:training_gone:timestamp{${scope}})
+          - min by (${run}) (rank:training_lost:timestamp{${scope}}) > ${together}
+          and on (${run}) max_over_time(run:training_window:rate{of="steps", ${scope}}[${memory}]) > 0
+          unless on (${run}) run:training_trouble:info{verdict="vanished", ${scope}}
+      )
+      unless on (${run}) (
+        max by (${run}) (rank:training_gone:timestamp{${scope}} or rank:training_state:live{state!="starting", ${scope}})
+          - min by (${run}) (rank:training_lost:timestamp{${scope}}) < 2 * ${rules.shortWindow in seconds}
+        and on (${run}) (rank:training_lost:timestamp{cause=~"${stops}", ${scope}} or run:training_state:ranks{state="checkpoint", ${scope}})
+      )
     )

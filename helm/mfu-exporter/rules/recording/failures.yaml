@@ -34,27 +34,36 @@
       unless on (${rank}) rank:training_victim:timestamp{${scope}}
     )
 
-# The ranks that may have made the run fail, valued as those of a hang are. They are those that the agent blames. Or
-# they went first, with an error that the loss of a peer does not raise, or without one. Or the lost ones waited for them.
+# The ranks that may have made the run fail, valued as those of a hang are. In order: those that the agent blames; those that
+# went first, with an error that no peer can cause; those that were stuck while the first went with one that a peer can;
+# any that went first; and those that the lost ones waited for.
 - record: rank:training_failure:suspect
   expr: |-
     max without (kind, state) (
       label_replace(
         (rank:training_lost:timestamp{${scope}} or on (${rank}) rank:training_state:live{${scope}}) ^ 0
         * on (${rank}) group_left (kind, location) topk by (${rank}) (1,
-          last_over_time(rank:training_blamed:timestamp{rank!="", ${scope}}[${rules.window}])
+          last_over_time(rank:training_blamed:timestamp{rank!="", ${scope}}[${rules.longWindow}])
             >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${scope}})
         ) ^ 0,
         "cause", "hang", "kind", "hang"
       )
       or on (${run}) (
         (
-          rank:training_first_lost:timestamp{cause!~"vanished|RuntimeError|Dist.*Error|SIGABRT|${stops}", ${scope}} ^ 0
+          rank:training_first_lost:timestamp{cause!~"vanished|${peerErrors}|${stops}", ${scope}} ^ 0
+          or on (${run}) label_replace(
+            (rank:training_lost:timestamp{${scope}} or on (${rank}) rank:training_state:live{${scope}}) ^ 0
+            and on (${rank}) max_over_time(rank:training_stuck:timestamp{${scope}}[${rules.longWindow}]) + ${together}
+              >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${scope}})
+            unless on (${rank}) (rank:training_victim:timestamp{${scope}} or rank:training_waiting:timestamp{${scope}})
+            unless on (${run}) rank:training_first_lost:timestamp{cause!~"${peerErrors}", ${scope}},
+            "cause", "hang", "", ""
+          )
           or on (${run}) 0 * rank:training_first_lost:timestamp{${scope}}
           or on (${run}) label_replace(rank:training_hang:suspect{${scope}}, "cause", "hang", "", "")
             and on (${run}) rank:training_victim:timestamp{${scope}}
         )
-        unless on (${run}) last_over_time(rank:training_blamed:timestamp{kind="hang", ${scope}}[${rules.window}])
+        unless on (${run}) last_over_time(rank:training_blamed:timestamp{kind="hang", ${scope}}[${rules.longWindow}])
           >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${scope}})
       )
     )

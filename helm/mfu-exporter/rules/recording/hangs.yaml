@@ -11,18 +11,26 @@
       unless ignoring (state) changes(training_last_step_timestamp_seconds{${selector}}[${rules.shortWindow}]) > 0
     )
 
-# How long ago a run's next step was due, if it may take twice as long as the mean.
+# How long ago a run's next step was due, if it may take twice as long as the mean, evaluation and checkpoints apart.
 - record: run:training_step_late:seconds
   expr: |-
     max by (${run}) (
       time() - training_last_step_timestamp_seconds{${selector}}
-      - 2 * training_step_duration_seconds_sum{${selector}} / (training_steps_total{${selector}} > 0)
+      - 2 * (
+        training_step_duration_seconds_sum{${selector}}
+          - sum without (phase) (training_phase_seconds_total{phase=~"eval|checkpoint", ${selector}})
+        or training_step_duration_seconds_sum{${selector}}
+      ) / (training_steps_total{${selector}} > 0)
     )
 
-# The ranks whose agent finds them stuck in their own work.
+# The ranks whose agent finds them stuck in their own work, if only in one scrape between two evaluations.
 - record: rank:training_stuck:timestamp
   expr: |-
-    time() * group by (${rank}) (training_finding_ratio{cause="hang", ${selector}} or training_hotspot_ratio{${selector}} == 1)
+    time() * group by (${rank}) (
+      training_finding_ratio{cause="hang", ${selector}}
+      or last_over_time(training_finding_ratio{cause="hang", ${selector}}[${rules.interval}])
+      or training_hotspot_ratio{${selector}} == 1
+    )
 
 # The ranks that only wait for others, or have just failed of that. On a GPU the host does not block in a collective. There a
 # rank waits if it has entered more collectives than another, or if it has stalled, and is neither behind nor stuck.

@@ -14,7 +14,8 @@
     count by (${run}, node) (rank:training_state:live{${scope}} or on (${rank}) rank:training_lost:timestamp{${scope}})
 
 # What is wrong with a run. The first paragraph that holds wins. A hang or a divergence stays what it is when the ranks die
-# of it, until the run is back. A failure waits ${halfWindow} for the last words of every rank.
+# of it, until the run is back. A failure waits ${halfWindow} for the last words of every rank. Ranks that only
+# vanish while the steps go on may just be out of reach, and it waits ${alerts.rankLost.for} for those.
 - record: run:training_trouble:info
   expr: |-
     topk by (${run}) (1, group by (${run}, verdict, cause, state) (
@@ -24,21 +25,18 @@
         or rank:training_lost:timestamp{${wanted.restartLoop}, ${scope}}
       )
 
-      or on (${run}) run:training_incident:timestamp{verdict="stalled", ${wanted.stalled}, ${scope}} and on (${run}) (
+      or on (${run}) run:training_trouble:info{verdict="stalled", ${scope}}
+      and on (${run}) (
         rank:training_lost:timestamp{${scope}}
         or run:training_broken:ranks{${scope}}
-        or last_over_time(run:training_state:ranks{${scope}}[${rules.shortWindow}]) unless on (${run}) (
-          changes(training_last_step_timestamp_seconds{${selector}}[${rules.shortWindow}]) > 0
-            and on (${run}) run:training_step_late:seconds{${scope}} < ${together}
-          or last_over_time(run:training_launch:timestamp{${scope}}[${rules.shortWindow}])
-          or run:training_finished:timestamp{${scope}}
-          or training_state{state="idle", rank="0", ${selector}}
-          or time() - run:training_still:since{state="working", ${scope}} > ${together}
-        )
+        or last_over_time(run:training_hung:state{${scope}}[${halfWindow}])
+        or last_over_time(run:training_hung:state{${scope}}[${rules.window}]) and on (${run}) rank:training_left:timestamp{${scope}}
+          unless on (${run}) run:training_finished:timestamp{${scope}}
       )
+      unless on (${run}) (run:training_incident:timestamp{${scope}} unless run:training_incident:timestamp{${wanted.stalled}, ${scope}})
 
       or on (${run}) run:training_incident:timestamp{verdict="diverged", ${wanted.lossNotFinite}, ${scope}}
-      and on (${run}) (rank:training_lost:timestamp{${scope}} or run:training_broken:ranks{${scope}})
+      and on (${run}) (rank:training_lost:timestamp{${scope}} or run:training_broken:ranks{${scope}} or run:training_hung:state{${scope}})
 
       or on (${run}) label_replace(
         rank:training_first_lost:timestamp{cause!="vanished", ${scope}}
@@ -47,6 +45,12 @@
         "verdict", "failed", "", ""
       )
       and on (${run}) (run:training_broken:ranks{${scope}} and run:training_broken:ranks{${scope}} offset ${halfWindow})
+      unless on (${run}) (
+        run:training_step_late:seconds{${scope}} < ${together}
+        and on (${run}) time() - min by (${run}) (rank:training_lost:timestamp{${scope}}) < ${alerts.rankLost.for in seconds}
+        unless on (${run}) rank:training_lost:timestamp{cause!="vanished", ${scope}}
+        unless on (${run}) run:training_incident:timestamp{verdict="failed", ${scope}}
+      )
 
       or on (${run}) label_replace(label_replace(
         run:training_hung:state{state="starting", ${scope}}
@@ -61,7 +65,10 @@
         "verdict", "diverged", "", ""
       )
 
-      or on (${run}) label_replace(max by (${run}) (rank:training_lost:timestamp{${scope}}) < time() - ${together}, "verdict", "vanished", "", "")
+      or on (${run}) label_replace(
+        max by (${run}) (rank:training_lost:timestamp{${scope}} and rank:training_lost:timestamp{${scope}} offset ${halfWindow}),
+        "verdict", "vanished", "", ""
+      )
       and on (${run}) max_over_time(run:training_window:rate{of="steps", ${scope}}[${memory}]) > 0
       unless on (${run}) run:training_broken:ranks{${scope}}
     ))
@@ -69,7 +76,11 @@
 # The suspects for each kind of trouble.
 - record: rank:training_trouble:suspect
   expr: |-
-    label_replace(label_replace(rank:training_hang:suspect{${scope}}, "verdict", "stalled", "", ""), "cause", "hang", "", "")
+    label_replace(
+      label_replace(rank:training_hang:suspect{${scope}}, "cause", "hang", "", "")
+        or on (${run}) rank:training_failure:suspect{cause="hang", ${scope}},
+      "verdict", "stalled", "", ""
+    )
     or label_replace(rank:training_failure:suspect{${scope}}, "verdict", "failed", "", "")
     or label_replace(
       group without (state) (rank:training_state:live{${scope}} and on (${rank}) label_replace(
@@ -78,13 +89,17 @@
       "verdict", "diverged", "", ""
     )
 
-# The incident, with the time as its value. It keeps the labels that it began with, since an alert whose labels change is
-# sent again. It names a lone suspect, or up to four with evidence against them if that is not all ranks. Or else it names
-# the one node of several that has all the suspects, or else nobody.
+# The incident, with the time as its value. It keeps its labels, since an alert whose labels change is sent again. Only
+# until its alert fires can it gain a culprit. It names a lone suspect, or up to four with evidence against them if that is
+# not all ranks. Or else it names the one node of several that has all the suspects, or else nobody.
 - record: run:training_incident:timestamp
   expr: |-
     time() * group without (scope) (
       run:training_incident:timestamp{${scope}} and on (${run}, verdict) run:training_trouble:info{${scope}}
+      unless (
+        run:training_incident:timestamp{rank="", ${scope}} and on (${run}, verdict) rank:training_trouble:suspect{${scope}} == 1
+        unless on (${run}) ALERTS{alertname=~"Training(Stalled|RankLost|LossNotFinite)", alertstate="firing", ${scope}}
+      )
 
       or on (${run}) (
         rank:training_trouble:suspect{${scope}}
@@ -113,12 +128,18 @@
       * on (${run}) group_left (severity) (
         label_replace(
           (
-            max_over_time(run:training_stake:gpu_hours{${scope}}[${rules.longWindow}]) unless on (${run}) (
+            (
+              run:training_trouble:info{verdict="restarting", ${scope}}
+                * on (${name}) group_left () max by (${name}) (max_over_time(run:training_stake:gpu_hours{${scope}}[${memory}]))
+              or on (${run}) max_over_time(run:training_stake:gpu_hours{${scope}}[${rules.longWindow}])
+            )
+            unless on (${name}) (
               last_over_time(run:training_device:ranks{of="cpu", ${scope}}[${rules.longWindow}])
-              unless on (${run}) last_over_time(run:training_device:ranks{of="gpu", ${scope}}[${rules.longWindow}])
+              unless on (${name}) last_over_time(run:training_device:ranks{of="gpu", ${scope}}[${rules.longWindow}])
             )
             or on (${run}) 0 * run:training_trouble:info{${scope}}
-          ) >= ${rules.criticalGpuHours},
+          ) >= ${rules.criticalGpuHours}
+          unless on (${run}) run:training_trouble:info{verdict="vanished", ${scope}},
           "severity", "critical", "", ""
         )
         or on (${run}) label_replace(run:training_trouble:info{${scope}}, "severity", "warning", "", "")

@@ -18,7 +18,8 @@
         unless on (${rank}) training_state{${selector}} offset ${rules.interval}
     ), "array_task", "$1", "slurm_job", "${arrayTask}")
 
-# A run gets somewhere: it trains for long enough, idles or finishes. Or its script has given it another name.
+# A launch shows that the run is in no loop. It trains for long enough, idles, finishes or is told to stop. Or its script
+# gives it another name. Or it goes without a word outside Kubernetes, where an older agent waits for no scrape to finish.
 - record: run:training_success:timestamp
   expr: |-
     time() * group by (${run}) (
@@ -30,8 +31,15 @@
         or last_over_time(training_state{state="starting", rank="0", instance!="", ${selector}}[${rules.shortWindow}])
           and ignoring (run, state) training_state{rank="0", ${selector}}
           unless ignoring (state) training_state{rank="0", ${selector}}
+        or rank:training_failed:timestamp{cause=~"${stops}", ${scope}}
+        or max_over_time(training_steps_total{rank="0", namespace="", ${selector}}[${halfWindow}]) > 0
+          unless training_steps_total{rank="0", ${selector}} == max_over_time(training_steps_total{rank="0", ${selector}}[${halfWindow}])
+          unless last_over_time(training_quiet_seconds{rank="0", ${selector}}[${rules.shortWindow}])
       )
-      unless on (${run}) rank:training_failed:timestamp{${scope}}
+      unless on (${run}) (
+        max_over_time(training_failure{cause!~"${stops}", ${selector}}[${rules.window}])
+        or last_over_time(run:training_hung:state{${scope}}[${rules.window}])
+      )
     )
 
 # The launches since then, of which one in ${halfWindow} counts. A new Slurm job goes on from the count of one that has gone.
