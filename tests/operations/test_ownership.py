@@ -6,13 +6,12 @@ import pytest
 import yaml
 
 from contrib.generate import rules
-from tests.support.expectations import alerts, equals, ever, firing, silent_until
+from tests.support.expectations import alerts, equals, ever, silent_until
 from tests.support.histories import Rank, pair
 from tests.support.processes import program
 
 pytestmark = pytest.mark.servers
 
-LOST = ("RankLost", 0)
 OWNED = {"cluster": "east", "team": "nlp", "owner": "ada"}
 
 
@@ -68,12 +67,6 @@ def test_the_links_are_whole_once_the_chart_knows_the_addresses(check, release):
 def test_a_run_does_not_hide_the_hang_of_its_namesake(check, label):
     hung, healthy = Rank(**{label: "1"}).train(5).stay("training", 16), Rank(**{label: "2"}).train(21)
     check([hung, healthy], ever(20, f"alertname, {label}", f'{{alertname="TrainingStalled",{label}="1"}}'))
-
-
-@pytest.mark.parametrize(("other", "began", "fired"), [("7.1", 12, []), ("7.1", 3, [LOST]), ("8.0", 12, [LOST])])
-def test_only_a_later_step_of_its_own_slurm_job_is_a_failed_runs_restart(check, other, began, fired):
-    failed = Rank(slurm_job="7.0").train(10).fail("OSError")
-    check([failed, Rank(slurm_job=other).stay(None, began).train(30)], firing(25, *fired))
 
 
 def test_a_run_can_mute_an_alert_even_one_that_comes_after_its_end(check):

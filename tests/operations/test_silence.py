@@ -3,8 +3,8 @@
 import pytest
 
 from exporter.core.phases import PHASES
-from tests.support.expectations import silent_until
 from tests.support.histories import Rank, pair, shrinks
+from tests.support.outcomes import outcomes
 
 pytestmark = pytest.mark.servers
 
@@ -53,18 +53,27 @@ QUIET = {
     "a restart": lambda: [rank.train(30).stay(None, 5).step(forward=10).train(30) for rank in pair()],
     "a restart after a failure": lambda: [Rank().train(30).stay("failed", 0.25).stay(None, 3).train(40)],
     "a restart on fewer ranks": shrinks,
+    # Its ranks are remembered for two hours, and so its finish must be.
+    "an early finish": lambda: [rank.train(10) for rank in pair()],
+    "an early finish between two evaluations": lambda: [rank.train(10).stay("training", 0.25) for rank in pair()],
 }
 
 
+@pytest.fixture(scope="module")
+def passes(tmp_path_factory):
+    everyone = []
+    for story, make in QUIET.items():
+        ranks = make()
+        for rank in ranks[: 1 if make is shrinks else None]:
+            rank.stay("finished", 0.25)
+        for rank in ranks:
+            rank.labels = rank.labels.replace('run="sft"', f'run="{story}"')
+        everyone += ranks
+    return outcomes(tmp_path_factory.mktemp("silence"), everyone, max(rank.minutes for rank in everyone) + 15)
+
+
 @pytest.mark.parametrize("story", QUIET)
-def test_silence_through_to_a_clean_finish(check, story):
-    ranks = QUIET[story]()
-    for rank in ranks[: 1 if story == "a restart on fewer ranks" else None]:
-        rank.stay("finished", 0.25)
-    check(ranks, silent_until(ranks[0].minutes + 15))
-
-
-@pytest.mark.parametrize("late_by", [0, 0.25])
-def test_a_finish_that_one_scrape_sees_is_remembered_for_as_long_as_its_ranks_are(check, late_by):
-    """`late_by` moves that scrape between two evaluations of the rules."""
-    check([rank.train(10).stay("training", late_by).stay("finished", 0.25) for rank in pair()], silent_until(160))
+def test_silence_through_to_a_clean_finish(passes, story):
+    for found in passes:
+        assert found[story]["alerts"] == []
+        assert max(found[story]["verdicts"], key=lambda span: span.last).labels["verdict"] == "finished"

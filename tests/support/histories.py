@@ -1,11 +1,13 @@
 """Scraped histories of imagined jobs, as `promtool test rules` takes them."""
 
 from collections import defaultdict
+from contextlib import contextmanager
 
 from exporter.core.phases import PHASES, STATE_PHASES
 
 SCRAPE_SECONDS = 15
 PEAK = 1e15
+CPU = 'training_process_cpu_seconds_total{process="main"}'
 
 
 class Rank:
@@ -46,6 +48,20 @@ class Rank:
         for row, share in rows.items():
             part, location = row if isinstance(row, tuple) else (row, "")
             self.gauges[f'training_ledger_ratio{{part="{part}",location="{location}"}}'] = share
+        return self
+
+    @contextmanager
+    def showing(self, gauges):
+        """Those gauges as well, for a while."""
+        before, self.gauges = self.gauges, self.gauges | gauges
+        yield self
+        self.gauges = before
+
+    def work(self, state, minutes, cores):
+        """It makes no step, and uses that much CPU."""
+        for _ in range(round(minutes * 60 / SCRAPE_SECONDS)):
+            self.totals[CPU] = self.totals.get(CPU, 0) + cores * SCRAPE_SECONDS
+            self.stay(state, SCRAPE_SECONDS / 60)
         return self
 
     def fail(self, cause, seconds_ago=0):
