@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.dashboards import PANELS, filled
-from tests.support.expectations import equals, firing
+from tests.support.expectations import equals
 from tests.support.histories import Rank
 
 pytestmark = pytest.mark.servers
@@ -52,14 +52,10 @@ def test_long_steps_and_rollouts_keep_their_mfu_until_one_is_overdue(check):
     )
 
 
-def test_a_drop_that_is_made_of_long_gaps_still_fires(check):
-    rank = Rank().train(12)
+def test_repeated_long_gaps_are_a_drop_and_one_hang_that_ends_is_none(check):
+    often, once = Rank(run="often").train(12), Rank(run="once").train(12).step(200, mfu=0.01).train(18)
     for _ in range(6):
-        rank.step(150, mfu=0.01).train(1)
-    check([rank], firing(32, "MFUDrop"))
-
-
-def test_a_hang_that_ends_moves_neither_the_baseline_nor_the_alert_on_a_drop(check):
-    rank = Rank().train(12).step(200, mfu=0.01).train(12)
-    drops = 'max_over_time(ALERTS{alertname="TrainingMFUDrop", alertstate="firing"}[27m])'
-    check([rank], equals(27, drops, {}), equals(27, "round(100 * sum(run:training_mfu_baseline:ratio))", {"{}": 40}))
+        often.step(150, mfu=0.01).train(1)
+    drops = 'group by (run) (max_over_time(ALERTS{alertname="TrainingMFUDrop", alertstate="firing"}[32m]))'
+    baseline = 'round(100 * sum(run:training_mfu_baseline:ratio{run="once"}))'
+    check([often, once], equals(32, drops, {'{run="often"}': 1}), equals(32, baseline, {"{}": 40}))
