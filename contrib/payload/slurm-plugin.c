@@ -91,8 +91,9 @@ int slurm_spank_task_init(spank_t spank, int count, char **arguments)
 	if (pid) {
 		int has_ended = read_all(ends[0], text, sizeof(text));
 		kill(-pid, SIGKILL);
-		/* One that is stuck in a file system may not die. */
-		waitpid(pid, NULL, has_ended ? 0 : WNOHANG);
+		/* Or the task would inherit a child. One that is stuck in a file system may never die. */
+		for (int waited = 0; waited < PATIENCE_MS / 5 && !waitpid(pid, NULL, WNOHANG); waited++)
+			usleep(1000);
 		if (has_ended)
 			obey(spank, text);
 	}

@@ -27,6 +27,11 @@ def test_the_prolog_keeps_what_the_job_has_and_adds_nothing_twice(payload):
     assert "export PYTHONPATH" not in run(payload / "task-prolog", PYTHONPATH="/long:" * 700).stdout
 
 
+def test_the_prolog_does_not_fail_without_its_payload_even_under_the_jobs_shell_options(payload, tmp_path):
+    prolog = shutil.copy(payload / "task-prolog", tmp_path)
+    assert "PYTHONPATH" not in run("bash", "--posix", prolog, SHELLOPTS="errexit:nounset").stdout
+
+
 def test_the_prologs_settings_may_be_written_as_people_write_them(payload, tmp_path):
     shutil.copy(payload / "task-prolog", tmp_path)
     text = "\ufeffONE=a b\r\n\r\n  # none\r\nexport TWO = \"b=c\"  # why\r\nTHREE='c'"
