@@ -81,7 +81,7 @@ tools: .tools/bin/docker-compose .tools/sid/vmalert $(foreach each,3.8 3.10 3.14
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/python$* --channel conda-forge python=$*
 .tools/bin/docker-compose:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools --channel conda-forge \
-		kubernetes-helm kubernetes-server kubernetes-client etcd prometheus docker-compose
+		kubernetes-helm kubernetes-server kubernetes-client etcd prometheus docker-compose bubblewrap openssh
 
 # The training frameworks that tests/frameworks runs. They get an environment of their own, on top of the tests' one,
 # since other libraries load some of them wherever they are installed.
