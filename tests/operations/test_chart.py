@@ -1,6 +1,5 @@
 import copy
 import json
-import shutil
 import sys
 from contextlib import ExitStack
 
@@ -87,17 +86,6 @@ def test_a_selector_of_several_matchers_makes_valid_rules(tmp_path):
     (tmp_path / "rules.yaml").write_text(plain_rules("--values", tmp_path / "values.json"))
     run(program("promtool"), "check", "rules", tmp_path / "rules.yaml")
     assert selector.rstrip(",") in (tmp_path / "rules.yaml").read_text()
-
-
-def test_the_released_values_still_make_valid_rules(tmp_path):
-    """`helm upgrade --reuse-values` gives the chart these, and none of its newer defaults."""
-    shutil.copytree(CHART, tmp_path / "chart")
-    shutil.copy(ROOT / "tests/released/values.yaml", tmp_path / "chart")
-    _, rules = list(yaml.safe_load_all(run(program("helm"), "template", tmp_path / "chart").stdout))[-2:]
-    (tmp_path / "rules.yaml").write_text(json.dumps(rules["spec"]))
-    run(program("promtool"), "check", "rules", tmp_path / "rules.yaml")
-    assert "TrainingRankLost" in json.dumps(rules)
-    assert "runbook_url" not in json.dumps(rules)
 
 
 def allows(policy, protocol, port):

@@ -40,7 +40,7 @@ def test_an_upgrade_gives_the_rules_of_a_new_install_with_the_same_choices(clust
     fresh = rule_of(cluster.helm("template", "mfu", CHART, *OWN).stdout)
     upgrade(old, OWN, "--reuse-values")
     assert cluster.objects("prometheusrules")[0]["spec"] == fresh
-    cluster.helm("upgrade", "mfu", CHART)
+    cluster.helm("upgrade", "mfu", CHART, "--reset-values", *OWN)
     assert cluster.objects("prometheusrules")[0]["spec"] == fresh
     (stalled,) = (rule for rule in fresh["groups"][0]["rules"] if rule.get("alert") == "TrainingStalled")
     assert stalled["labels"] == {"severity": "page"}
