@@ -64,7 +64,9 @@ for agent in ("old", "new"):
     told("all ranks wait", Sent("Stalled", (7.5, 10), NOBODY), size=3)(
         lambda job: job.train(5).hang(None, 10).time_out(None)
     )
-    told("a timeout of a minute", Sent("RankLost", (7, 10), on(1, cause="hang")))(lambda job: job.train(5).hang(1, 1).time_out(1))
+    told("a timeout of a minute", Sent("RankLost", (7, 10), on(1, cause="hang", location=LINE)))(
+        lambda job: job.train(5).hang(1, 1).time_out(1)
+    )
     told("a stall of two minutes")(lambda job: job.train(5).hang(1, 2).train(10).finish())
     told("one rank raises", Sent("RankLost", (12, 14), on(1, cause="ValueError"), until=65), size=3)(
         lambda job: job.train(5).crash(1, "ValueError")
@@ -350,7 +352,9 @@ RANDOM = {f"random {number}": random_job(CHANCE, f"random {number}") for number 
 
 
 def ranks_of(made):
-    return made.ranks if isinstance(made, Job) else [made] if isinstance(made, Rank) else sum(map(ranks_of, made), [])
+    if isinstance(made, list):
+        return [rank for each in made for rank in ranks_of(each)]
+    return made.ranks if isinstance(made, Job) else [made]
 
 
 @pytest.fixture(scope="module")

@@ -28,7 +28,7 @@ class BareRank(Rank):
 
 
 class Job:
-    """Ranks that live through the same things, but for those that are singled out. Rank N is on node N // `per_node`."""
+    """Ranks that live through the same things, but for those that are singled out. Their nodes are n0, n1 and so on."""
 
     def __init__(self, run, size=2, agent="old", per_node=1, **labels):
         self.ranks = [BareRank(rank, size, run, node=f"n{rank // per_node}", **labels) for rank in range(size)]

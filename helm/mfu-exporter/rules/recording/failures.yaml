@@ -53,6 +53,10 @@
           rank:training_first_lost:timestamp{cause!~"vanished|${peerErrors}|${stops}", ${scope}} ^ 0
           or on (${run}) label_replace(
             (rank:training_lost:timestamp{${scope}} or on (${rank}) rank:training_state:live{${scope}}) ^ 0
+            * on (${rank}) group_left (location) topk by (${rank}) (1,
+              last_over_time(training_hotspot_ratio{${selector}}[${rules.window}]) == 1
+              or on (${rank}) last_over_time(rank:training_stuck:timestamp{${scope}}[${rules.longWindow}]) ^ 0
+            )
             and on (${rank}) max_over_time(rank:training_stuck:timestamp{${scope}}[${rules.longWindow}]) + ${together}
               >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${scope}})
             unless on (${rank}) (rank:training_victim:timestamp{${scope}} or rank:training_waiting:timestamp{${scope}})

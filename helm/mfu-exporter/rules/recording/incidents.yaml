@@ -90,14 +90,14 @@
     )
 
 # The incident, with the time as its value. It keeps its labels, since an alert whose labels change is sent again. Only
-# until its alert fires can it gain a culprit. It names a lone suspect, or up to four with evidence against them if that is
+# until its alert fires does it follow evidence. It names a lone suspect, or up to four with evidence against them if that is
 # not all ranks. Or else it names the one node of several that has all the suspects, or else nobody.
 - record: run:training_incident:timestamp
   expr: |-
     time() * group without (scope) (
       run:training_incident:timestamp{${scope}} and on (${run}, verdict) run:training_trouble:info{${scope}}
       unless (
-        run:training_incident:timestamp{rank="", ${scope}} and on (${run}, verdict) rank:training_trouble:suspect{${scope}} == 1
+        run:training_incident:timestamp{${scope}} and on (${run}, verdict) rank:training_trouble:suspect{${scope}} == 1
         unless on (${run}) ALERTS{alertname=~"Training(Stalled|RankLost|LossNotFinite)", alertstate="firing", ${scope}}
       )
 
