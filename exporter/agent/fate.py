@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from time import monotonic
 from typing import Any
 
 from ..core.ending import BriefVerdict
 from ..core.snapshot import Snapshot, ending
-from ..core.stall import Stall
+from ..core.stall import RUNNING, Stall
 from ..diagnosis import failures
 from ..diagnosis.memory import MemoryWatch
 from ..diagnosis.verdict_log import VerdictLog
@@ -16,6 +17,8 @@ from ..runtime.exit import Exit, exit_by
 from ..runtime.frames import handled_in
 from ..runtime.stop_requests import StopRequests
 from ..settings import Settings
+
+UNWINDING_SECONDS = 15.0  # that the error of a wait which has timed out may take to end the program
 
 
 class Fate:
@@ -37,6 +40,7 @@ class Fate:
         self.stop_requests = StopRequests(lambda: recorder.boundary.steps_ended)
         self.message: str | None = None  # of the process's exception
         self._stall: Stall | None = None
+        self._last_wait: tuple[Stall, int, float] | None = None  # a stall in a wait, the steps by then, and when
 
     @property
     def verdict(self) -> BriefVerdict | None:
@@ -54,10 +58,22 @@ class Fate:
     def review(self, stall: Stall | None, is_quiet: bool) -> None:
         """For the watcher's thread."""
         self._stall = stall
-        self._log.review(stall is not None, is_quiet, self._recorder.trainings.judge.totals.divergence is not None)
+        if stall is not None:
+            steps = self._recorder.boundary.steps_ended
+            self._last_wait = None if stall["activity"] == RUNNING else (stall, steps, monotonic())
+        if stall is not None or self._lapsed_wait() is None:
+            self._log.review(stall is not None, is_quiet, self._recorder.trainings.judge.totals.divergence is not None)
         self.memory.review()
         if self._log.has_left_group and not self._has_told_of_leaving:
             self._tell_of_leaving()
+
+    def _lapsed_wait(self) -> Stall | None:
+        """One that has just ended with no step. A timeout on its way out looks like life, but the hang is not over."""
+        if (last := self._last_wait) is None:
+            return None
+        stall, steps, seen_at = last
+        is_recent = steps == self._recorder.boundary.steps_ended and monotonic() - seen_at < UNWINDING_SECONDS
+        return stall if is_recent else None
 
     def _tell_of_leaving(self) -> None:
         """A rank that destroys its group in a `finally` block breaks the others, and may take long to end itself."""
@@ -79,8 +95,9 @@ class Fate:
                 details["step"] = self._recorder.trainings.trainer_step() or steps + 1
             if failure and self._recorder.phases.state in ("eval", "generate") and details.get("phase") == "forward":
                 details["phase"] = self._recorder.phases.state
-            if failure and self._stall is not None:
-                details["stall"] = self._stall
+            stall = self._stall or (self._lapsed_wait() if "lost_peer" in details else None)
+            if failure and stall is not None:
+                details["stall"] = stall
             if memory is not None:
                 details["memory"] = memory
                 failure = "OutOfMemoryError" if failure == "RuntimeError" else failure
