@@ -271,6 +271,22 @@ def test_with_no_setting_prometheus_sees_a_finish_and_a_failure(host, tmp_path):
             eventually(lambda seen=seen: server.query(f"last_over_time(training_{seen}[5m])"), 20)
 
 
+@pytest.mark.slow
+def test_with_no_setting_a_job_that_was_asked_to_stop_does_not_wait():
+    code = """
+        import http.client, signal, time, exporter
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        scraper = http.client.HTTPConnection("127.0.0.1", exporter.start().port)
+        scraper.request("GET", "/metrics", headers={"X-Prometheus-Scrape-Timeout-Seconds": "10"})
+        scraper.getresponse().read()
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(0.5)
+    """
+    said = python(code).stderr
+    assert "stopped by SIGTERM" in said
+    assert "waiting" not in said
+
+
 def scrapes(*times, sender=1, is_scheduled=True):
     return [Scraped(sender, is_scheduled, at) for at in times]
 

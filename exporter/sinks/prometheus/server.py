@@ -96,7 +96,7 @@ class NodeMetricsServer(Sink):
 
     def stop(self, may_linger: bool) -> None:
         try:
-            if may_linger and self._linger_seconds and self.scrape_times:
+            if may_linger and self._linger_seconds and self.scrape_times and not self._is_told_to_go():
                 self._linger()
         finally:
             self._stopped.set()
@@ -107,6 +107,12 @@ class NodeMetricsServer(Sink):
                 self.abandon()
             if self._entry:
                 self._entry.stop()
+
+    def _is_told_to_go(self) -> bool:
+        """A kill follows a request to stop, after a time that only the user knows."""
+        last = self._snapshot()
+        is_signalled = "signal" in (last.ending or {}) or (last.failure or "").startswith("SIG")
+        return is_signalled and self._settings.linger_seconds is None
 
     def _linger(self) -> None:
         deadline, rank = time.monotonic() + self._linger_seconds, self._identify().rank
