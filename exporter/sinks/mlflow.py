@@ -12,6 +12,7 @@ from .interface import Sink, Source
 from .logger import LoggerSink
 
 MAX_RUNS = 64
+CURVE_STEPS = 2  # with metrics, that make a curve
 _CLIENT = "mlflow.tracking.client"
 
 
@@ -24,7 +25,7 @@ class _Run:
     opened_at: float | None = None  # by this job
     is_active: bool = False  # by MLflow's own account, or it is a child of another
     thread: int = field(default_factory=threading.get_ident)
-    steps: int = 0  # at which it was given metrics, since the job last opened a run
+    steps: int = 0  # with metrics. It is cut back as another run opens, whose curve can then overtake it
     last_step: object = None
     is_running: bool | None = None  # as the server has said
 
@@ -58,7 +59,7 @@ class MlflowSink(LoggerSink):
 
     def _open(self, uri: str, run: Any, is_active: bool) -> None:
         for each in self._runs.copy().values():
-            each.steps = min(each.steps, 2) if each.opened_at is None else 0
+            each.steps = min(each.steps, CURVE_STEPS)
         self._add(_Run(uri, run.info.run_id, time.time(), is_active))
 
     def on_started(self, active: Any, run: Any) -> None:
@@ -96,12 +97,14 @@ class MlflowSink(LoggerSink):
         for runs in by_thread:
             if opened := [run for run in runs if run.opened_at is not None and run.opened_at < last_step_at]:
                 innermost = [run for run in opened if run.is_active][-1:]
+                earlier = [run for run in runs[: runs.index(opened[0])] if run.steps >= CURVE_STEPS]
                 others = [run for run in reversed(opened) if not run.is_active]
-                return max(innermost + others, key=lambda run: run.steps)
+                return max((innermost or list(filter(_is_running, earlier))) + others, key=lambda run: run.steps)
         runs = [run for runs in by_thread for run in runs]
-        older = sorted((run for run in reversed(runs) if run.opened_at is None), key=lambda run: -min(run.steps, 2))
+        older = [run for run in reversed(runs) if run.opened_at is None]
+        older.sort(key=lambda run: run.steps < CURVE_STEPS)
         # A run that Lightning resumes still reads as ended. A curve tells it from one that is only annotated.
-        resumed = [run for run in older if run.steps > 1]
+        resumed = [run for run in older if run.steps >= CURVE_STEPS]
         later = [run for run in runs if run.opened_at is not None]
         return next(filter(_is_running, older), None) or next(iter(resumed + later), None)
 

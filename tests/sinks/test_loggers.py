@@ -165,11 +165,13 @@ def new_run(name, **tags):
 def distract(step):
     client.log_metric(ended, "rival", 1, step=step)
     client.log_metric(foreign, "rival", 1, step=step)
+    if step <= 2:
+        mlflow.log_metric("loss", 1, step=step)
     if step == 2:
         thread = threading.Thread(target=lambda: mlflow.start_run(run_name="of a thread"))
         thread.start()
         thread.join()
-        new_run("aside")
+        client.log_metric(new_run("aside"), "score", 1)
     if step == 4:
         with mlflow.start_run(run_name="evaluation", nested=True):
             time.sleep(0.3)
