@@ -43,7 +43,9 @@ def _script() -> str:
 
 
 def _arguments() -> list[str]:
-    return [each for each in sys.orig_argv[1:] if not re.match("--local[-_]rank=", each)]
+    """A spawned process has its parent's in `sys.argv`, and the numbers of its own pipes in the original."""
+    given = sys.argv if "--multiprocessing-fork" in sys.orig_argv else sys.orig_argv
+    return [each for each in given[1:] if not re.match("--local[-_]rank=", each)]
 
 
 def _short(host: str) -> str:
@@ -102,8 +104,9 @@ def _on_this_host(identity: Identity, meeting: MeetingPoint) -> str:
 def _across_hosts(meeting: MeetingPoint) -> str:
     """Where torchrun has a free port picked for each restart, its own id tells jobs apart."""
     script, (host, port), run_id = _script(), meeting, os.environ.get("TORCHELASTIC_RUN_ID")
-    is_picked = run_id is not None and port.isdecimal() and int(port) >= FIRST_PICKED_PORT
-    digest = _digest(script, _short(host), None if is_picked else port, run_id)
+    is_picked = run_id not in (None, "none") and port.isdecimal() and int(port) >= FIRST_PICKED_PORT
+    place = _short(host) or os.environ.get("PMIX_NAMESPACE")  # MPI's ranks may never say where they meet
+    digest = _digest(script, place, None if is_picked else port, run_id)
     return "-".join(filter(None, (script, _short(host), digest)))
 
 

@@ -81,6 +81,7 @@ def test_two_launches_of_one_command_that_start_together_stay_apart_and_whole(jo
     [
         ({"MASTER_PORT": 29500}, {}, {"MASTER_PORT": 29501}),
         ({"MASTER_PORT": 29500, "TORCHELASTIC_RUN_ID": "none"}, {}, {"MASTER_ADDR": "gpu9"}),
+        ({"MASTER_PORT": 40001, "TORCHELASTIC_RUN_ID": "none"}, {}, {"MASTER_PORT": 40002}),
         ({"MASTER_PORT": 41234, "TORCHELASTIC_RUN_ID": "a"}, {"MASTER_PORT": 35001}, {"TORCHELASTIC_RUN_ID": "b"}),
     ],
 )
