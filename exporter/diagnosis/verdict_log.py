@@ -81,6 +81,7 @@ class VerdictLog:
             return
         known = self._others.known(RankEvidence.of(own), on_host)
         if not on_host and any(comes_first(each) and each.host == own.host for each in known.by_number.values()):
+            self.standing = None
             return
         if not known.is_whole and waited < SILENT_SECONDS:
             return
@@ -141,9 +142,11 @@ class VerdictLog:
 
 
 def judged_alone(last: Snapshot) -> Snapshot:
-    """The end of a block, after which the job goes on, so it waits for no other rank's word."""
+    """The end of a block, after which the job goes on, so it waits for no other rank's word and blames none."""
     own = RankEvidence.of(last)
-    return replace(last, is_victim=is_victim(own), verdict=verdict_of([own]).brief)
+    verdict = verdict_of([own])
+    verdict = verdict if last.world_size == 1 else replace(verdict, ranks=None)
+    return replace(last, is_victim=is_victim(own), verdict=verdict.brief)
 
 
 def _is_bad(last: Snapshot) -> bool:

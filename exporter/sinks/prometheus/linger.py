@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...core.ending import KILLED
 from ...core.snapshot import Snapshot
-from .peer_snapshots import NOTICE_SECONDS
+from .peer_snapshots import NOTICE_SECONDS, hang_of
 
 LONGEST_SECONDS = 65.0  # unless the user says. Prometheus's own default is a scrape a minute
 JITTER_SECONDS, OVERDUE_SECONDS = 1.0, 5.0
@@ -85,7 +85,5 @@ def without_doubtful_failure(snapshot: Snapshot, linger_seconds: float) -> Snaps
     if not linger_seconds or time.time() >= noticed_at + min(DOUBT_SECONDS, linger_seconds / 10):
         return snapshot
     state = "training" if snapshot.steps else "starting"
-    # A hang was there before the failure, and its alert must not lapse.
-    verdict = snapshot.verdict if snapshot.verdict and snapshot.verdict["kind"] == "hang" else None
     unfailed = replace(snapshot, state=state, failure=None, failure_timestamp=None, ending=None)
-    return replace(unfailed, verdict=verdict, is_victim=False)
+    return replace(unfailed, verdict=hang_of(snapshot), is_victim=False)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import psutil
 
-from ...core.ending import KILLED, Ending
+from ...core.ending import KILLED, BriefVerdict, Ending
 from ...core.snapshot import ENDED_STATES, WITHDRAWN, Snapshot, counters_only, without_live_fields
 
 STALE_SECONDS = 5.0
@@ -16,11 +16,17 @@ NOTICE_SECONDS = 3.0
 REJOIN_SECONDS = 5.0  # to report to a new serving rank, for one whose process that cannot see
 
 
+def hang_of(snapshot: Snapshot) -> BriefVerdict | None:
+    """The one verdict that holds whatever then becomes of the rank, since its end only follows from it."""
+    return snapshot.verdict if snapshot.verdict and snapshot.verdict["kind"] == "hang" else None
+
+
 def departed(snapshot: Snapshot, seconds_ago: float = 0.0) -> Snapshot:
     """Its totals and its fate, without its gauges. A rank that left without saying that it finished has failed."""
     if snapshot.state not in ENDED_STATES:
         ending = Ending(stall=snapshot.evidence["stall"]) if "stall" in snapshot.evidence else None
         when = time.time() - seconds_ago
+        snapshot = replace(snapshot, verdict=hang_of(snapshot))
         snapshot = replace(snapshot, state="failed", failure=KILLED, failure_timestamp=when, ending=ending)
     return counters_only(snapshot)
 
