@@ -60,7 +60,7 @@ class StepHistogram:
 
 def _exporter(errors: ErrorReporter) -> Any:
     """It reads the headers, the certificates and the preferences by itself."""
-    timeout, is_compressed = variables.timeout_seconds(errors), variables.is_compressed(errors)
+    timeout = variables.timeout_seconds(errors)
     if variables.protocol(errors) == "grpc":
         from grpc import Compression  # type: ignore[import-untyped]
         from opentelemetry.exporter.otlp.proto.grpc import metric_exporter as over_grpc
@@ -69,7 +69,7 @@ def _exporter(errors: ErrorReporter) -> Any:
             endpoint=variables.otlp_variable("ENDPOINT") or "http://localhost:4317",
             insecure=variables.is_insecure(),
             timeout=timeout,
-            compression=Compression.Gzip if is_compressed else Compression.NoCompression,
+            compression=Compression.Gzip if variables.is_compressed(errors) else Compression.NoCompression,
         )
     from opentelemetry.exporter.otlp.proto.http import metric_exporter as over_http
 
