@@ -96,10 +96,7 @@ class MlflowSink(LoggerSink):
         by_thread = [[run for run in known if run.thread == thread] for thread in self._threads()]
         for runs in by_thread:
             if opened := [run for run in runs if run.opened_at is not None and run.opened_at < last_step_at]:
-                innermost = [run for run in opened if run.is_active][-1:]
-                earlier = [run for run in runs[: runs.index(opened[0])] if run.steps >= CURVE_STEPS]
-                others = [run for run in reversed(opened) if not run.is_active]
-                return max((innermost or list(filter(_is_running, earlier))) + others, key=lambda run: run.steps)
+                return _foremost(opened, runs[: runs.index(opened[0])])
         runs = [run for runs in by_thread for run in runs]
         older = [run for run in reversed(runs) if run.opened_at is None]
         older.sort(key=lambda run: run.steps < CURVE_STEPS)
@@ -115,6 +112,14 @@ class MlflowSink(LoggerSink):
         metrics = [mlflow.entities.Metric(name, value, now, snapshot.step_number) for name, value in values.items()]
         mlflow.MlflowClient(run.uri).log_batch(run.id, metrics, synchronous=True)
         return True
+
+
+def _foremost(opened: list[_Run], earlier: list[_Run]) -> _Run:
+    """The innermost active run, or else one with a curve from before. A later one must have a longer curve."""
+    first = [run for run in opened if run.is_active][-1:]
+    later = opened[opened.index(first[0]) + 1 :] if first else opened
+    first = first or [run for run in earlier if run.steps >= CURVE_STEPS and _is_running(run)]
+    return max(first + later[::-1], key=lambda run: run.steps if run.steps >= CURVE_STEPS else 0)
 
 
 def _is_running(run: _Run) -> bool:

@@ -37,9 +37,8 @@ class WandbSink(LoggerSink):
         for name in values.keys() - defined:
             run.define_metric(name, step_metric=STEP)
         self._defined = run, defined | values.keys()
-        run.log(
-            values | {STEP: snapshot.step_number}, commit=False
-        )  # so it joins the job's next row, and moves no step counter
+        # Uncommitted, it joins the job's next row, and moves no step counter.
+        run.log(values | {STEP: snapshot.step_number}, commit=False)
         return True
 
 
