@@ -77,9 +77,8 @@ if __name__ == "__main__":
     try:
         train()
     finally:
-        began = time.process_time()
-        while WAY == "uneven" and time.process_time() < began + 1:  # cleaning up is a sign of life
-            pass
+        if WAY == "uneven":
+            time.sleep(0.7)  # a new line, which is a sign of life
         if WAY == "crash" and distributed.is_initialized():
             distributed.destroy_process_group()
             time.sleep(4 * (int(os.environ["CULPRIT"]) == RANK))  # longer than a victim waits to hear of it
