@@ -70,7 +70,10 @@
         "verdict", "vanished", "", ""
       )
       and on (${run}) max_over_time(run:training_window:rate{of="steps", ${scope}}[${memory}]) > 0
-      unless on (${run}) run:training_broken:ranks{${scope}}
+      unless on (${run}) (
+        run:training_broken:ranks{${scope}}
+        or last_over_time(run:training_state:ranks{state!~"starting|idle|finished|failed", ${scope}}[${halfWindow}])
+      )
     ))
 
 # The suspects for each kind of trouble.
