@@ -56,7 +56,8 @@ def _alive_at(snapshot: Snapshot) -> Points:
 def _verdict(snapshot: Snapshot) -> Points:
     if (verdict := snapshot.verdict) is None:
         return ()
-    return [((verdict["kind"], str(rank), verdict["location"] or ""), 1) for rank in verdict["culprits"] or [""]]
+    culprits = list(map(str, verdict["culprits"])) or [""]
+    return [((verdict["kind"], culprit, verdict["location"] or ""), 1) for culprit in culprits]
 
 
 def _quiet(snapshot: Snapshot) -> Points:
