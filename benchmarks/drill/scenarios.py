@@ -61,7 +61,14 @@ def _from_the_start(name, fault, page, **more):
 
 
 SLOWDOWNS = (
-    Scenario("drop", ("slow",), Page(("MFUDrop",), says="straggler on rank 1"), ranks=2, healthy_steps=280),
+    Scenario(
+        "drop",
+        ("slow",),
+        Page(("MFUDrop",), says="straggler on rank 1"),
+        ranks=2,
+        healthy_steps=280,
+        watched_seconds=900,
+    ),
     _from_the_start("straggler", "slow", Page(("Straggler",), 1), ranks=2),
     _from_the_start("starved", "slow loader", Page(("DataStarved",), 1), ranks=2),
     _from_the_start("throttled", "hot", Page(("GPUThrottled",), 1, "thermal"), ranks=2),
