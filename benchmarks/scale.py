@@ -83,8 +83,8 @@ def serve(base, run_size):
             )
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4")
-            self.end_headers()
             with suppress(ConnectionError):  # a scrape that timed out, which the count of ranks shows
+                self.end_headers()
                 self.wfile.write(page)
 
         def log_message(self, *args):
