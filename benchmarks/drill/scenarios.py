@@ -40,7 +40,7 @@ INCIDENTS = (
         timeout_seconds=300,
         watched_seconds=930,
     ),
-    Scenario("early-timeout", ("hang",), Page(("Stalled", "RankLost"), 1, STUCK, 300), ranks=2, timeout_seconds=100),
+    Scenario("early-timeout", ("hang",), Page(("Stalled", "RankLost"), 1, STUCK, 300), ranks=2, timeout_seconds=60),
     Scenario("crash-loop", ("crash",) * 99, Page(("RestartLoop",)), ranks=2, healthy_steps=25),
     Scenario("nan", ("nan",), Page(("LossNotFinite",), may_name=1), ranks=2),
     Scenario("out-of-memory", ("out of memory",), Page(("RankLost",), 1), ranks=2),
