@@ -68,8 +68,8 @@ def test_a_stuck_rendezvous(drill):
     job = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     impatient = drill.prometheus("impatient", "--set", "alerts.stalled.limits.starting=6s")
     with impatient, drill.started("stuck", *RUN, sys.executable, "-c", meets, **job):
-        heard = drill.expect("", {("Stalled", "0")})
-        assert "in state starting" in heard["Stalled", "0"]["description"]
+        heard = drill.expect("", {("Stalled", None)})  # the rank that has come is not to blame
+        assert "in state starting" in heard["Stalled", None]["description"]
         assert drill.verdict() == "starting"
         assert drill.server.value('pod:training_gpus:held{run="stuck"}') == 1
 
