@@ -104,7 +104,7 @@ def test_two_releases_stay_apart_and_apart_from_one_for_all_runs(check, release)
 def test_with_a_selector_no_rule_reads_beyond_its_release(release):
     groups = yaml.safe_load(release("a", 'rules.selector=team="x"').read_text())["groups"]
     for rule in (rule for group in groups for rule in group["rules"]):
-        expression = re.sub(r'"training_[^"]*"', "", rule["expr"].replace("({", "(training_any{"))
+        expression = re.sub(r'"training_[^"]*"|training_injected_by', "", rule["expr"].replace("({", "(training_any{"))
         read = re.findall(r"([\w:]*training_[\w:]+|ALERTS|kube_\w+)(\{[^}]*\})?", expression)
         own = f'scope="{rule["labels"]["scope"]}"'
         assert read
