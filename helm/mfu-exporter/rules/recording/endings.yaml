@@ -117,8 +117,10 @@
           unless on (${run}) run:training_trouble:info{verdict="vanished", ${scope}}
       )
       unless on (${run}) (
-        max by (${run}) (rank:training_gone:timestamp{${scope}} or rank:training_state:live{state!="starting", ${scope}})
-          - min by (${run}) (rank:training_lost:timestamp{${scope}}) < 2 * ${rules.shortWindow in seconds}
+        max by (${run}) (
+          rank:training_gone:timestamp{${scope}}
+          or last_over_time(rank:training_state:live{state!="starting", ${scope}}[${rules.shortWindow}])
+        ) - min by (${run}) (rank:training_lost:timestamp{${scope}}) < 2 * ${rules.shortWindow in seconds}
         and on (${run}) (rank:training_lost:timestamp{cause=~"${stops}", ${scope}} or run:training_state:ranks{state="checkpoint", ${scope}})
       )
     )
