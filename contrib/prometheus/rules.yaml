@@ -36,23 +36,6 @@ groups:
             )
           ))
 
-      # The running ranks that have made no step lately.
-      - record: rank:training_stalled:state
-        expr: |-
-          rank:training_state:live{state!="idle", scope=""}
-          unless on (cluster, namespace, run, slurm_job, rank) changes(training_steps_total[2m]) > 0
-          unless on (cluster, namespace, run, slurm_job, rank) changes(training_last_step_timestamp_seconds[2m]) > 0
-
-      # Those of them that only wait for another rank. On a GPU the host does not block in a collective. There a waiting
-      # rank is one that has entered more collectives than some other.
-      - record: rank:training_stalled:waiting
-        expr: |-
-          rank:training_stalled:state{scope=""} and on (cluster, namespace, run, slurm_job, rank) (
-            training_sync_waiting == 1
-            or on (cluster, namespace, run, slurm_job, rank) training_collectives
-              > on (cluster, namespace, run, slurm_job, group) group_left () min by (cluster, namespace, run, slurm_job, group) (training_collectives)
-          )
-
       # ---- A run's MFU, and where its peak went ----
 
       # All that a run did in the last 5m, summed over its ranks.
@@ -87,10 +70,46 @@ groups:
           last_over_time(run:training_long_window:rate{scope=""}[30m]) and on (cluster, namespace, run, slurm_job) run:training_long_step:seconds{scope=""}
           or run:training_window:rate{scope=""}
 
+      # When a run last ended a step, by Prometheus's clock where the agent gives its own. While it evaluates or saves, no
+      # step is due, so that is now.
+      - record: run:training_progress:timestamp
+        expr: |-
+          max by (cluster, namespace, run, slurm_job) (
+            training_last_step_timestamp_seconds
+              + (timestamp(training_alive_timestamp_seconds) - training_alive_timestamp_seconds)
+            or training_last_step_timestamp_seconds
+            or time() * (training_state{state=~"eval|checkpoint"} == 1)
+          )
+
+      # The time since then. It goes on after a run has ended, as its rates do.
+      - record: run:training_no_progress:seconds
+        expr: |-
+          time() - max_over_time(run:training_progress:timestamp{scope=""}[30m])
+
+      # How long that lasted, noted when a step ends it. A gap in which the run was away says nothing of its pace.
+      - record: run:training_gap:seconds
+        expr: |-
+          30 - (idelta(run:training_no_progress:seconds{scope=""}[2m]) < 0)
+          and count_over_time(run:training_progress:timestamp{scope=""}[2m])
+            >= count_over_time(run:training_no_progress:seconds{scope=""}[2m])
+
+      # The runs whose next step is overdue, by their own longest recent gap, or that are known to hang. The counters advance
+      # only when a step ends, so a ratio of their rates would stay at its healthy value until the window held no step.
+      - record: run:training_not_stepping:info
+        expr: |-
+          group by (cluster, namespace, run, slurm_job) (
+            time() - max_over_time(run:training_progress:timestamp{scope=""}[30m]) > 60 + (
+              1.5 * max_over_time(run:training_gap:seconds{scope=""}[30m]) or 0 * run:training_no_progress:seconds{scope=""}
+            )
+            or training_verdict{kind="hang"}
+            or run:training_incident:timestamp{verdict="stalled", scope=""}
+          )
+
       # Summed model FLOPs over summed promised FLOPs.
       - record: run:training_mfu:ratio
         expr: |-
           run:training_work:rate{of="model_flops", scope=""} / on (cluster, namespace, run, slurm_job) (run:training_work:rate{of="promised_flops", scope=""} > 0)
+          unless on (cluster, namespace, run, slurm_job) run:training_not_stepping:info{scope=""}
 
       # The MFU without evaluation and checkpoints. If the window holds one, it is scaled by how much longer that made a step.
       - record: run:training_mfu_between_pauses:ratio
@@ -103,12 +122,14 @@ groups:
               and on (cluster, namespace, run, slurm_job) run:training_work:rate{phase=~"eval|checkpoint", scope=""} > 0
             or group by (cluster, namespace, run, slurm_job) (run:training_work:rate{of="promised_flops", scope=""})
           )
+          unless on (cluster, namespace, run, slurm_job) run:training_not_stepping:info{scope=""}
 
       # The share of time in forward, backward and optimizer, and in CUDA graphs that hold them.
       - record: run:training_goodput:ratio
         expr: |-
           sum by (cluster, namespace, run, slurm_job) (run:training_work:rate{phase=~"forward|backward|optimizer|graph", scope=""})
           / (sum by (cluster, namespace, run, slurm_job) (run:training_work:rate{of="seconds", scope=""}) > 0)
+          unless on (cluster, namespace, run, slurm_job) run:training_not_stepping:info{scope=""}
 
       # The parts of the peak that have a name: three shares of the promised FLOPs, and then shares of the time.
       - record: run:training_peak_named:ratio
@@ -123,6 +144,7 @@ groups:
             or run:training_work:rate{of="wait", scope=""}
           )
           and on (cluster, namespace, run, slurm_job) run:training_work:rate{of="promised_flops", scope=""} > 0
+          unless on (cluster, namespace, run, slurm_job) run:training_not_stepping:info{scope=""}
 
       # Those and the rest, which sum to 1.
       - record: run:training_peak:ratio
@@ -131,12 +153,12 @@ groups:
           or label_replace(1 - sum by (cluster, namespace, run, slurm_job) (run:training_peak_named:ratio{scope=""}), "part", "rest", "", "")
 
       # ---- How runs and ranks end ----
-      # The first six rules note events, with their time as the value. The last three read those notes.
+      # The first six rules note events, with their time as the value. The others read those notes.
 
-      # A run appears, after an absence of over 1h. `allocation` is its Slurm job without the step.
+      # A run appears, after an absence of over 1h. `array_task` is its place in a Slurm array.
       - record: run:training_start:timestamp
         expr: |-
-          time() * label_replace(group by (cluster, namespace, run, slurm_job) (run:training_state:ranks{scope=""}), "allocation", "$1", "slurm_job", "([^.]*).*")
+          time() * label_replace(group by (cluster, namespace, run, team, owner, slurm_job) (training_state), "array_task", "$1", "slurm_job", "[^_.]*(_[0-9]+)?.*")
           unless on (cluster, namespace, run, slurm_job) last_over_time(run:training_state:ranks{scope=""}[1h] offset 2m)
 
       # All the ranks of a run are running. After a restart on fewer ranks, that is all of those.
@@ -145,15 +167,22 @@ groups:
           max by (cluster, namespace, run, slurm_job) (rank:training_state:live{scope=""})
           and count by (cluster, namespace, run, slurm_job) (rank:training_state:live{scope=""}) >= max by (cluster, namespace, run, slurm_job) (training_world_size)
 
-      # A rank finishes. That may be seen by a single scrape, between two evaluations, so it is looked for in a range.
+      # A rank finishes. That may be seen by a single scrape, between two evaluations, so it is looked for in a range. One that
+      # goes without a word after its last planned step has finished too, unless it was saving.
       - record: rank:training_finished:timestamp
         expr: |-
-          time() * group by (cluster, namespace, run, slurm_job, rank) (max_over_time(training_state{state="finished"}[2m]) == 1)
+          time() * group by (cluster, namespace, run, slurm_job, rank) (
+            max_over_time(training_state{state="finished"}[2m]) == 1
+            or last_over_time(training_planned_steps_left[2m]) == 0
+              unless on (cluster, namespace, run, slurm_job, rank) (
+                training_state or max_over_time(training_state{state=~"failed|checkpoint"}[2m])
+              )
+          )
 
       # The same for the run, which is cheaper to look far back for.
       - record: run:training_finished:timestamp
         expr: |-
-          time() * group by (cluster, namespace, run, slurm_job) (max_over_time(training_state{state="finished"}[2m]) == 1)
+          max by (cluster, namespace, run, slurm_job) (rank:training_finished:timestamp{scope=""})
 
       # A rank fails, and `cause` says how.
       - record: rank:training_failed:timestamp
@@ -180,29 +209,42 @@ groups:
             )
           )
 
-      # The ranks that have not come back since.
+      # The ranks that have not come back since. After a failure, those that have are kept until it can have been judged.
       - record: rank:training_gone:timestamp
         expr: |-
           topk by (cluster, namespace, run, slurm_job, rank) (1, last_over_time(rank:training_left:timestamp{scope=""}[7200s]))
-          unless on (cluster, namespace, run, slurm_job, rank) training_state{state!~"finished|failed"} == 1
+          unless on (cluster, namespace, run, slurm_job, rank) (
+            training_state{state!~"finished|failed"} == 1
+            unless on (cluster, namespace, run, slurm_job, rank) (
+              last_over_time(rank:training_left:timestamp{scope=""}[2m]) > time() - 120
+              and on (cluster, namespace, run, slurm_job) rank:training_failed:timestamp{cause!~"SIG(TERM|INT|HUP|QUIT|USR[12])|KeyboardInterrupt|exit code 1(30|43)", scope=""}
+            )
+          )
 
-      # Those of them that are missed. A rank is not missed if it finished, if its run has since been whole without it, or
-      # if a later step of its Slurm job has taken the run's name. Its `cause` is that of its failure, or else `vanished`.
+      # The runs that have gone, and whose name a later Slurm job or step of the same owner has taken. The tasks of an array stay apart.
+      - record: run:training_replaced:timestamp
+        expr: |-
+          label_replace(max by (cluster, namespace, run, team, owner, slurm_job) (rank:training_gone:timestamp{slurm_job!="", scope=""}), "array_task", "$1", "slurm_job", "[^_.]*(_[0-9]+)?.*")
+            < on (cluster, namespace, run, team, owner, array_task) group_left ()
+            max by (cluster, namespace, run, team, owner, array_task) (min_over_time(run:training_start:timestamp{scope=""}[7200s]))
+          unless on (cluster, namespace, run, slurm_job) topk by (cluster, namespace, run, team, owner, array_task) (1, max_over_time(run:training_start:timestamp{scope=""}[7200s]))
+          unless on (cluster, namespace, run, slurm_job) run:training_labels:info{scope=""}
+
+      # The ranks that are missed. A rank is not if it finished and has not failed since, if its run has since been whole without
+      # it, or if its run was replaced. Its `cause` is that of its failure, or else `vanished`.
       # It is forgotten 1h after the run's last rank went. The 5 s allow for a kill, which the agent dates early.
       - record: rank:training_lost:timestamp
         expr: |-
           (
             rank:training_gone:timestamp{scope=""}
-            unless rank:training_gone:timestamp{scope=""}
-              <= on (cluster, namespace, run, slurm_job, rank) group_left () max_over_time(rank:training_finished:timestamp{scope=""}[7200s])
+            unless rank:training_gone:timestamp{scope=""} <= on (cluster, namespace, run, slurm_job, rank) group_left () (
+              max_over_time(rank:training_finished:timestamp{scope=""}[7200s])
+              unless max_over_time(rank:training_finished:timestamp{scope=""}[7200s])
+                <= on (cluster, namespace, run, slurm_job, rank) group_left () max by (cluster, namespace, run, slurm_job, rank) (max_over_time(rank:training_failed:timestamp{scope=""}[7200s]))
+            )
             unless rank:training_gone:timestamp{scope=""} + 120 + 5
               < on (cluster, namespace, run, slurm_job) group_left () max_over_time(run:training_whole:timestamp{scope=""}[7200s])
-            unless on (cluster, namespace, run, slurm_job, rank) (
-              label_replace(rank:training_gone:timestamp{scope=""}, "allocation", "$1", "slurm_job", "([^.]*).*")
-                < on (cluster, namespace, run, allocation) group_left ()
-                max by (cluster, namespace, run, allocation) (max_over_time(run:training_start:timestamp{scope=""}[7200s]))
-              unless on (cluster, namespace, run, slurm_job) topk by (cluster, namespace, run, allocation) (1, max_over_time(run:training_start:timestamp{scope=""}[7200s]))
-            )
+            unless on (cluster, namespace, run, slurm_job) run:training_replaced:timestamp{scope=""}
           )
           + on (cluster, namespace, run, slurm_job, rank) group_left (cause) 0 * (
             topk by (cluster, namespace, run, slurm_job, rank) (1, max_over_time(rank:training_failed:timestamp{scope=""}[7200s]))
@@ -215,15 +257,505 @@ groups:
 
       # The number of lost ranks, in the runs where something broke. That is where a rank failed of itself, where others
       # are still at work, or where others went on for a while. Any other run with lost ranks was stopped from outside.
+      # Ranks that are told to stop, or that save, have twice 2m to follow the first.
       # Before the first step, ranks that leave one by one may only have been given another name by their script.
       - record: run:training_broken:ranks
         expr: |-
           count by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""}) and on (cluster, namespace, run, slurm_job) (
-            rank:training_lost:timestamp{cause!~"vanished|SIGTERM|SIGUSR[12]|KeyboardInterrupt|exit code 1(30|43)", scope=""}
-            or run:training_state:ranks{state!~"starting|idle|finished|failed", scope=""}
-            or max by (cluster, namespace, run, slurm_job) (rank:training_gone:timestamp{scope=""})
-              - min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""}) > 60
-              and on (cluster, namespace, run, slurm_job) max_over_time(run:training_window:rate{of="steps", scope=""}[7200s]) > 0
+            rank:training_lost:timestamp{cause!~"vanished|SIG(TERM|INT|HUP|QUIT|USR[12])|KeyboardInterrupt|exit code 1(30|43)", scope=""}
+            or (
+              run:training_state:ranks{state!~"starting|idle|finished|failed", scope=""}
+              or max by (cluster, namespace, run, slurm_job) (rank:training_gone:timestamp{scope=""})
+                - min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""}) > 60
+                and on (cluster, namespace, run, slurm_job) max_over_time(run:training_window:rate{of="steps", scope=""}[7200s]) > 0
+                unless on (cluster, namespace, run, slurm_job) run:training_trouble:info{verdict="vanished", scope=""}
+            )
+            unless on (cluster, namespace, run, slurm_job) (
+              max by (cluster, namespace, run, slurm_job) (
+                rank:training_gone:timestamp{scope=""}
+                or last_over_time(rank:training_state:live{state!="starting", scope=""}[2m])
+              ) - min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""}) < 2 * 120
+              and on (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{cause=~"SIG(TERM|INT|HUP|QUIT|USR[12])|KeyboardInterrupt|exit code 1(30|43)", scope=""} or run:training_state:ranks{state="checkpoint", scope=""})
+            )
+          )
+
+      # ---- Whether a run hangs, and on which rank ----
+      # An agent that exports training_quiet_seconds judges that itself. For an older one it is worked out here.
+
+      # The running ranks that have made no step lately.
+      - record: rank:training_stalled:state
+        expr: |-
+          time() * max without (job, instance, container, endpoint, prometheus_replica, scope) (
+            training_state{state!~"idle|finished|failed"} == 1
+            unless on (cluster, namespace, run, slurm_job, rank) training_state{state=~"finished|failed"} == 1
+            unless ignoring (state) changes(training_steps_total[2m]) > 0
+            unless ignoring (state) changes(training_last_step_timestamp_seconds[2m]) > 0
+          )
+
+      # How long ago a run's next step was due, if it may take twice as long as the mean, evaluation and checkpoints apart.
+      - record: run:training_step_late:seconds
+        expr: |-
+          max by (cluster, namespace, run, slurm_job) (
+            time() - training_last_step_timestamp_seconds
+            - 2 * (
+              training_step_duration_seconds_sum
+                - sum without (phase) (training_phase_seconds_total{phase=~"eval|checkpoint"})
+              or training_step_duration_seconds_sum
+            ) / (training_steps_total > 0)
+          )
+
+      # The ranks whose agent finds them stuck in their own work, if only in one scrape between two evaluations.
+      - record: rank:training_stuck:timestamp
+        expr: |-
+          time() * group by (cluster, namespace, run, slurm_job, rank) (
+            training_finding_ratio{cause="hang"}
+            or last_over_time(training_finding_ratio{cause="hang"}[30s])
+            or training_hotspot_ratio == 1
+          )
+
+      # The ranks that only wait for others, or have just failed of that. On a GPU the host does not block in a collective. There a
+      # rank waits if it has entered more collectives than another, or if it has stalled, and is neither behind nor stuck.
+      - record: rank:training_waiting:timestamp
+        expr: |-
+          time() * group by (cluster, namespace, run, slurm_job, rank) (
+            training_sync_waiting == 1 and on (cluster, namespace, run, slurm_job, rank) (
+              training_collectives
+              or min_over_time(training_sync_waiting[60000ms]) == 1
+                unless changes(training_steps_total[60000ms]) > 0
+            )
+            or max_over_time(training_victim[2m])
+            or training_collectives
+              > on (cluster, namespace, run, slurm_job, group) group_left () min by (cluster, namespace, run, slurm_job, group) (training_collectives)
+            or training_collectives unless on (cluster, namespace, run, slurm_job, rank) (
+              training_collectives
+                < on (cluster, namespace, run, slurm_job, group) group_left () max by (cluster, namespace, run, slurm_job, group) (training_collectives)
+              or training_finding_ratio{cause="hang"}
+              or training_hotspot_ratio == 1
+            )
+          )
+
+      # The runs of which a rank makes no steps because it has other work. Of an older agent only the CPU time tells, and a
+      # whole core can be a wait that spins. What a rank does after its peers have finished is such work too.
+      - record: run:training_working:timestamp
+        expr: |-
+          time() * group by (cluster, namespace, run, slurm_job) (
+            (
+              training_quiet_seconds < 60
+              or training_planned_steps_left == 0 and on (cluster, namespace, run, slurm_job, rank) training_state{state="training"}
+              or (
+                rate(training_process_cpu_seconds_total{process="main"}[2m]) > 0.1
+                  and on (cluster, namespace, run, slurm_job, rank) training_state{state=~"eval|generate|reference|checkpoint"}
+                  unless on (cluster, namespace, run, slurm_job, rank) (training_collectives or training_finding_ratio{cause="hang"})
+                or rate(training_process_cpu_seconds_total{process="main"}[2m]) > 0.1 < 0.9
+                  and on (cluster, namespace, run, slurm_job, rank) training_finding_ratio{cause="hang"}
+              )
+              unless on (cluster, namespace, run, slurm_job, rank) (training_quiet_seconds or training_sync_waiting == 1)
+            )
+            unless ignoring (process) changes(training_steps_total[60000ms]) > 0
+            or rank:training_stuck:timestamp{scope=""} and on (cluster, namespace, run, slurm_job) (
+              max_over_time(run:training_finished:timestamp{scope=""}[7200s])
+                > on (cluster, namespace, run, slurm_job) max by (cluster, namespace, run, slurm_job) (training_last_step_timestamp_seconds)
+            )
+          )
+
+      # The state whose limit applies to a run that makes no steps. Ranks in training must wait for those in any other.
+      - record: run:training_still:state
+        expr: |-
+          group by (cluster, namespace, run, slurm_job, state) (
+            label_replace(run:training_working:timestamp{scope=""}, "state", "working", "", "") and on (cluster, namespace, run, slurm_job) rank:training_stalled:state{scope=""}
+            or on (cluster, namespace, run, slurm_job) rank:training_stalled:state{state!="training", scope=""}
+            or on (cluster, namespace, run, slurm_job) label_replace(
+              rank:training_stalled:state{state="training", scope=""} and on (cluster, namespace, run, slurm_job, rank) training_steps_total == 0, "state", "starting", "", ""
+            )
+            or on (cluster, namespace, run, slurm_job) rank:training_stalled:state{scope=""}
+          )
+
+      # Since when it has.
+      - record: run:training_still:since
+        expr: |-
+          run:training_still:since{scope=""} and on (cluster, namespace, run, slurm_job, state) run:training_still:state{scope=""}
+          or on (cluster, namespace, run, slurm_job, state) time() * run:training_still:state{scope=""}
+
+      # The runs that hang, on any of three grounds: the agent's verdict, unless some ranks have yet to start; ranks that wait
+      # or are stuck when a step is overdue; or the limit of a state. Evidence must be 60000ms old, so that every rank's is in.
+      - record: run:training_hung:state
+        expr: |-
+          topk by (cluster, namespace, run, slurm_job) (1, group by (cluster, namespace, run, slurm_job, state) (
+            (
+              rank:training_state:live{state!~"idle|starting", scope=""}
+              or rank:training_state:live{state="starting", scope=""} and on (cluster, namespace, run, slurm_job) run:training_whole:timestamp{scope=""}
+            )
+            and on (cluster, namespace, run, slurm_job, rank) training_verdict{kind="hang"}
+            and on (cluster, namespace, run, slurm_job) training_verdict{kind="hang"} offset 60000ms
+
+            or on (cluster, namespace, run, slurm_job) rank:training_state:live{state="training", scope=""}
+            and on (cluster, namespace, run, slurm_job, rank) (
+              rank:training_waiting:timestamp{scope=""} and rank:training_waiting:timestamp{scope=""} offset 60000ms
+              or rank:training_stuck:timestamp{scope=""} and rank:training_stuck:timestamp{scope=""} offset 60000ms
+                unless on (cluster, namespace, run, slurm_job, rank) rate(training_process_cpu_seconds_total{process="main"}[2m]) >= 0.9
+            )
+            and on (cluster, namespace, run, slurm_job) run:training_step_late:seconds{scope=""} > 60
+            unless on (cluster, namespace, run, slurm_job) (training_quiet_seconds unless on (cluster, namespace, run, slurm_job) rank:training_lost:timestamp{scope=""})
+            unless on (cluster, namespace, run, slurm_job) (run:training_working:timestamp{scope=""} or training_state{state!~"training|idle|finished|failed"})
+
+            or on (cluster, namespace, run, slurm_job) (
+              time() - run:training_still:since{state="training", scope=""} >= 600
+                unless on (cluster, namespace, run, slurm_job) run:training_step_late:seconds{scope=""} < 60
+              or time() - run:training_still:since{state="starting", scope=""} >= 2700
+              or time() - run:training_still:since{state="eval", scope=""} >= 3600
+              or time() - run:training_still:since{state="generate", scope=""} >= 1800
+              or time() - run:training_still:since{state="reference", scope=""} >= 1800
+              or time() - run:training_still:since{state="checkpoint", scope=""} >= 2700
+              or time() - run:training_still:since{state="working", scope=""} >= 14400
+            )
+          ))
+
+      # The ranks that the others may be waiting for, with their lines. The first line that finds any wins. The value is 1 where
+      # there is evidence against a rank, and 0 where it is only not known to wait.
+      - record: rank:training_hang:suspect
+        expr: |-
+          (rank:training_stalled:state{scope=""} or on (cluster, namespace, run, slurm_job, rank) rank:training_state:live{state!="idle", scope=""}) ^ 0
+          * on (cluster, namespace, run, slurm_job, rank) group_left (location) topk by (cluster, namespace, run, slurm_job, rank) (1, max by (cluster, namespace, run, slurm_job, rank, location) (
+            label_replace(group by (cluster, namespace, run, slurm_job, culprit, location) (training_verdict{kind="hang", culprit!=""}), "rank", "$1", "culprit", "(.+)")
+            or on (cluster, namespace, run, slurm_job) (
+              (
+                (
+                  training_collectives
+                    < on (cluster, namespace, run, slurm_job, group) group_left () max by (cluster, namespace, run, slurm_job, group) (training_collectives)
+                  unless on (cluster, namespace, run, slurm_job, rank) rank:training_waiting:timestamp{scope=""}
+                ) ^ 0
+                or on (cluster, namespace, run, slurm_job) (rank:training_stuck:timestamp{scope=""} unless on (cluster, namespace, run, slurm_job, rank) rank:training_waiting:timestamp{scope=""}) ^ 0
+                or on (cluster, namespace, run, slurm_job) 0 * (rank:training_stalled:state{state!="training", scope=""} unless on (cluster, namespace, run, slurm_job, rank) rank:training_waiting:timestamp{scope=""})
+                or on (cluster, namespace, run, slurm_job) 0 * (
+                  (
+                    rank:training_stalled:state{scope=""}
+                    or on (cluster, namespace, run, slurm_job) rank:training_state:live{state!="idle", scope=""} and on (cluster, namespace, run, slurm_job) rank:training_waiting:timestamp{scope=""}
+                  )
+                  unless on (cluster, namespace, run, slurm_job, rank) rank:training_waiting:timestamp{scope=""}
+                )
+              )
+              * on (cluster, namespace, run, slurm_job, rank) group_left (location) (
+                topk by (cluster, namespace, run, slurm_job, rank) (1, training_hotspot_ratio) ^ 0 or on (cluster, namespace, run, slurm_job, rank) group by (cluster, namespace, run, slurm_job, rank) (rank:training_state:live{scope=""})
+              )
+              unless on (cluster, namespace, run, slurm_job) training_verdict{kind="hang"}
+            )
+          ))
+
+      # ---- Which rank made a run fail ----
+
+      # The culprits of the agents' verdicts on a run that has broken down. Where it names nobody there is no `rank`.
+      - record: rank:training_blamed:timestamp
+        expr: |-
+          time() * group without (culprit) (label_replace(
+            group by (cluster, namespace, run, slurm_job, culprit, kind, location) (
+              max_over_time(training_verdict{kind=~"failed|out_of_memory"}[2m])
+              or on (cluster, namespace, run, slurm_job) max_over_time(training_verdict{kind="hang"}[2m])
+              or on (cluster, namespace, run, slurm_job) max_over_time(training_verdict{kind="killed"}[2m])
+            ),
+            "rank", "$1", "culprit", "(.*)"
+          ))
+
+      # The ranks that went while they waited for another.
+      - record: rank:training_victim:timestamp
+        expr: |-
+          max by (cluster, namespace, run, slurm_job, rank) (
+            rank:training_gone:timestamp{scope=""} - 60
+              <= on (cluster, namespace, run, slurm_job, rank) group_left () max_over_time(rank:training_waiting:timestamp{scope=""}[30m])
+          )
+
+      # The lost ranks that may have gone first, victims apart. A rank that surely outlived another only followed it down.
+      # So the earliest that it can have gone is held against the latest that the first can have. A failure is dated to a
+      # second, as clocks differ. A rank that vanished may have run until the scrape that missed it.
+      - record: rank:training_first_lost:timestamp
+        expr: |-
+          rank:training_lost:timestamp{cause!="torchrun", scope=""}
+          unless on (cluster, namespace, run, slurm_job, rank) rank:training_victim:timestamp{scope=""}
+          unless (
+            rank:training_lost:timestamp{cause="vanished", scope=""} or rank:training_lost:timestamp{scope=""} - 1
+          ) > on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (
+            (rank:training_lost:timestamp{cause="vanished", scope=""} + 120 or rank:training_lost:timestamp{scope=""})
+            unless on (cluster, namespace, run, slurm_job, rank) rank:training_victim:timestamp{scope=""}
+          )
+
+      # The ranks that may have made the run fail, valued as those of a hang are. In order: those that the agent blames; those that
+      # went first, with an error that no peer can cause; those that were stuck while the first went with one that a peer can;
+      # any that went first; and those that the lost ones waited for.
+      - record: rank:training_failure:suspect
+        expr: |-
+          max without (kind, state) (
+            label_replace(
+              (rank:training_lost:timestamp{scope=""} or on (cluster, namespace, run, slurm_job, rank) rank:training_state:live{scope=""}) ^ 0
+              * on (cluster, namespace, run, slurm_job, rank) group_left (kind, location) topk by (cluster, namespace, run, slurm_job, rank) (1,
+                last_over_time(rank:training_blamed:timestamp{rank!="", scope=""}[30m])
+                  >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""})
+              ) ^ 0,
+              "cause", "hang", "kind", "hang"
+            )
+            or on (cluster, namespace, run, slurm_job) (
+              (
+                rank:training_first_lost:timestamp{cause!~"vanished|RuntimeError|Dist.*Error|SIGABRT|SIG(TERM|INT|HUP|QUIT|USR[12])|KeyboardInterrupt|exit code 1(30|43)", scope=""} ^ 0
+                or on (cluster, namespace, run, slurm_job) label_replace(
+                  (rank:training_lost:timestamp{scope=""} or on (cluster, namespace, run, slurm_job, rank) rank:training_state:live{scope=""}) ^ 0
+                  * on (cluster, namespace, run, slurm_job, rank) group_left (location) topk by (cluster, namespace, run, slurm_job, rank) (1,
+                    last_over_time(training_hotspot_ratio[5m]) == 1
+                    or on (cluster, namespace, run, slurm_job, rank) last_over_time(rank:training_stuck:timestamp{scope=""}[30m]) ^ 0
+                  )
+                  and on (cluster, namespace, run, slurm_job, rank) max_over_time(rank:training_stuck:timestamp{scope=""}[30m]) + 60
+                    >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""})
+                  unless on (cluster, namespace, run, slurm_job, rank) (rank:training_victim:timestamp{scope=""} or rank:training_waiting:timestamp{scope=""})
+                  unless on (cluster, namespace, run, slurm_job) rank:training_first_lost:timestamp{cause!~"RuntimeError|Dist.*Error|SIGABRT", scope=""},
+                  "cause", "hang", "", ""
+                )
+                or on (cluster, namespace, run, slurm_job) 0 * rank:training_first_lost:timestamp{scope=""}
+                or on (cluster, namespace, run, slurm_job) label_replace(rank:training_hang:suspect{scope=""}, "cause", "hang", "", "")
+                  and on (cluster, namespace, run, slurm_job) rank:training_victim:timestamp{scope=""}
+              )
+              unless on (cluster, namespace, run, slurm_job) last_over_time(rank:training_blamed:timestamp{kind="hang", scope=""}[30m])
+                >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""})
+            )
+          )
+
+      # ---- Runs that start again and again ----
+
+      # A launch begins. Rank 0 is starting and was not, or its steps have begun anew. Or a rank has failed since the last
+      # evaluation, and either is running again or was never seen to run.
+      - record: run:training_launch:timestamp
+        expr: |-
+          time() * label_replace(group by (cluster, namespace, run, team, owner, slurm_job) (
+            (
+              max_over_time(training_state{state="starting", rank="0"}[30s])
+              or training_steps_total{rank="0"}
+                unless training_steps_total{rank="0"}
+                  >= last_over_time(training_steps_total{rank="0"}[5m] offset 30s)
+            )
+            unless ignoring (state) last_over_time(training_state{state="starting", rank="0"}[60000ms] offset 30s)
+            or max_over_time(training_state{state="failed"}[30s])
+              and on (cluster, namespace, run, slurm_job, rank) training_state{state="starting"}
+            or max_over_time(training_state{state="failed"}[30s])
+              unless on (cluster, namespace, run, slurm_job, rank) training_state offset 30s
+          ), "array_task", "$1", "slurm_job", "[^_.]*(_[0-9]+)?.*")
+
+      # A launch shows that the run is in no loop. It trains for long enough, idles, finishes or is told to stop. Or its script
+      # gives it another name. Or it goes without a word outside Kubernetes, where an older agent waits for no scrape to finish.
+      - record: run:training_success:timestamp
+        expr: |-
+          time() * group by (cluster, namespace, run, slurm_job) (
+            training_step_duration_seconds_sum{rank="0"} >= 1800
+              and training_steps_total{rank="0"} > 1
+            or (
+              run:training_finished:timestamp{scope=""}
+              or training_state{state="idle", rank="0"}
+              or last_over_time(training_state{state="starting", rank="0", instance!=""}[2m])
+                and ignoring (run, state) training_state{rank="0"}
+                unless ignoring (state) training_state{rank="0"}
+              or rank:training_failed:timestamp{cause=~"SIG(TERM|INT|HUP|QUIT|USR[12])|KeyboardInterrupt|exit code 1(30|43)", scope=""}
+              or max_over_time(training_steps_total{rank="0", namespace=""}[60000ms]) > 0
+                unless training_steps_total{rank="0"} == max_over_time(training_steps_total{rank="0"}[60000ms])
+                unless last_over_time(training_quiet_seconds{rank="0"}[2m])
+            )
+            unless on (cluster, namespace, run, slurm_job) (
+              max_over_time(training_failure{cause!~"SIG(TERM|INT|HUP|QUIT|USR[12])|KeyboardInterrupt|exit code 1(30|43)"}[5m])
+              or last_over_time(run:training_hung:state{scope=""}[5m])
+            )
+          )
+
+      # The launches since then, of which one in 60000ms counts. A new Slurm job goes on from the count of one that has gone.
+      - record: run:training_launches:count
+        expr: |-
+          (
+            (
+              run:training_launches:count{scope=""} == run:training_launches:count{scope=""} offset 60000ms
+              and on (cluster, namespace, run, slurm_job) run:training_launch:timestamp{scope=""}
+            ) + 1
+            or on (cluster, namespace, run, slurm_job) run:training_launches:count{scope=""}
+            or on (cluster, namespace, run, slurm_job) run:training_launch:timestamp{scope=""} ^ 0 + on (cluster, namespace, run, team, owner, array_task) group_left () max by (cluster, namespace, run, team, owner, array_task) (
+              last_over_time(run:training_launches:count{slurm_job!="", scope=""}[2m])
+              and on (cluster, namespace, run, slurm_job) last_over_time(rank:training_lost:timestamp{scope=""}[2m])
+            )
+            or on (cluster, namespace, run, slurm_job) run:training_launch:timestamp{scope=""} ^ 0
+          )
+          and on (cluster, namespace, run, slurm_job) (
+            run:training_launch:timestamp{scope=""}
+            or last_over_time(run:training_state:ranks{scope=""}[2m])
+            or rank:training_lost:timestamp{scope=""}
+            or run:training_broken:ranks{scope=""}
+          )
+          unless on (cluster, namespace, run, slurm_job) run:training_success:timestamp{scope=""}
+
+      # ---- A loss that is not finite ----
+
+      # How many of a run's ranks have a finite loss.
+      - record: run:training_finite_loss:ranks
+        expr: |-
+          count by (cluster, namespace, run, slurm_job) (abs(training_loss) < Inf)
+
+      # The runs that have diverged. The agent says so, or a rank has had no finite loss for 2m, and a step in that time.
+      # VictoriaMetrics stores no NaN, and gives none for 0 / 0. There it shows as a loss that is gone while the steps go on.
+      - record: run:training_diverged:timestamp
+        expr: |-
+          time() * group by (cluster, namespace, run, slurm_job) (
+            training_verdict{kind="diverged"}
+            or (
+              training_loss
+                unless abs(min_over_time(training_loss[2m])) < Inf
+                unless abs(max_over_time(training_loss[2m])) < Inf
+              or training_steps_total{rank="0"} > 0
+                unless on () vector(0) / 0
+                and on (cluster, namespace, run, slurm_job) (last_over_time(run:training_finite_loss:ranks{scope=""}[7200s]) or run:training_diverged:timestamp{scope=""})
+                unless on (cluster, namespace, run, slurm_job) count_over_time(training_loss[2m])
+            )
+            and on (cluster, namespace, run, slurm_job) (changes(training_steps_total[2m]) > 0 or run:training_diverged:timestamp{scope=""})
+          )
+
+      # ---- Incidents: what is wrong with a run, whose fault it is, and how much it matters ----
+
+      # What is at stake: the run's GPUs, times the hours that this launch has trained, and one more for somebody to mend it.
+      - record: run:training_stake:gpu_hours
+        expr: |-
+          sum by (cluster, namespace, run, slurm_job) (pod:training_gpus:held{scope=""}) * on (cluster, namespace, run, slurm_job) (
+            1 + max by (cluster, namespace, run, slurm_job) (training_step_duration_seconds_sum{rank="0"}) / 3600
+            or on (cluster, namespace, run, slurm_job) group by (cluster, namespace, run, slurm_job) (pod:training_gpus:held{scope=""})
+          )
+
+      # How many ranks on each node are running or lost.
+      - record: run:training_known:ranks
+        expr: |-
+          count by (cluster, namespace, run, slurm_job, node) (rank:training_state:live{scope=""} or on (cluster, namespace, run, slurm_job, rank) rank:training_lost:timestamp{scope=""})
+
+      # What is wrong with a run. The first paragraph that holds wins. A hang or a divergence stays what it is when the ranks die
+      # of it, until the run is back. A failure waits 60000ms for the last words of every rank. Ranks that only
+      # vanish while the steps go on may just be out of reach, and it waits 8m for those.
+      - record: run:training_trouble:info
+        expr: |-
+          topk by (cluster, namespace, run, slurm_job) (1, group by (cluster, namespace, run, slurm_job, verdict, cause, state) (
+            label_replace(run:training_launches:count{scope=""} > 3, "verdict", "restarting", "", "")
+            and on (cluster, namespace, run, slurm_job) (
+              last_over_time(run:training_labels:info{muted_alerts!~".*TrainingRestartLoop.*", scope=""}[7200s])
+              or rank:training_lost:timestamp{muted_alerts!~".*TrainingRestartLoop.*", scope=""}
+            )
+
+            or on (cluster, namespace, run, slurm_job) run:training_trouble:info{verdict="stalled", scope=""}
+            and on (cluster, namespace, run, slurm_job) (
+              rank:training_lost:timestamp{scope=""}
+              or run:training_broken:ranks{scope=""}
+              or last_over_time(run:training_hung:state{scope=""}[60000ms])
+              or last_over_time(run:training_hung:state{scope=""}[5m]) and on (cluster, namespace, run, slurm_job) rank:training_left:timestamp{scope=""}
+                unless on (cluster, namespace, run, slurm_job) run:training_finished:timestamp{scope=""}
+            )
+            unless on (cluster, namespace, run, slurm_job) (run:training_incident:timestamp{scope=""} unless run:training_incident:timestamp{muted_alerts!~".*TrainingStalled.*", scope=""})
+
+            or on (cluster, namespace, run, slurm_job) run:training_incident:timestamp{verdict="diverged", muted_alerts!~".*TrainingLossNotFinite.*", scope=""}
+            and on (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""} or run:training_broken:ranks{scope=""} or run:training_hung:state{scope=""})
+
+            or on (cluster, namespace, run, slurm_job) label_replace(
+              rank:training_first_lost:timestamp{cause!="vanished", scope=""}
+              or on (cluster, namespace, run, slurm_job) rank:training_first_lost:timestamp{scope=""}
+              or on (cluster, namespace, run, slurm_job) rank:training_lost:timestamp{scope=""},
+              "verdict", "failed", "", ""
+            )
+            and on (cluster, namespace, run, slurm_job) (run:training_broken:ranks{scope=""} and run:training_broken:ranks{scope=""} offset 60000ms)
+            unless on (cluster, namespace, run, slurm_job) (
+              run:training_step_late:seconds{scope=""} < 60
+              and on (cluster, namespace, run, slurm_job) time() - min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""}) < 480
+              unless on (cluster, namespace, run, slurm_job) rank:training_lost:timestamp{cause!="vanished", scope=""}
+              unless on (cluster, namespace, run, slurm_job) run:training_incident:timestamp{verdict="failed", scope=""}
+            )
+
+            or on (cluster, namespace, run, slurm_job) label_replace(label_replace(
+              run:training_hung:state{state="starting", scope=""}
+              or run:training_hung:state{scope=""} unless on (cluster, namespace, run, slurm_job) rank:training_lost:timestamp{scope=""},
+              "verdict", "stalled", "", ""
+            ), "cause", "hang", "", "")
+
+            or on (cluster, namespace, run, slurm_job) label_replace(
+              run:training_diverged:timestamp{scope=""}
+              or last_over_time(run:training_diverged:timestamp{scope=""}[2m])
+                unless on (cluster, namespace, run, slurm_job) run:training_finite_loss:ranks{scope=""},
+              "verdict", "diverged", "", ""
+            )
+
+            or on (cluster, namespace, run, slurm_job) label_replace(
+              max by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""} and rank:training_lost:timestamp{scope=""} offset 60000ms),
+              "verdict", "vanished", "", ""
+            )
+            and on (cluster, namespace, run, slurm_job) max_over_time(run:training_window:rate{of="steps", scope=""}[7200s]) > 0
+            unless on (cluster, namespace, run, slurm_job) (
+              run:training_broken:ranks{scope=""}
+              or last_over_time(run:training_state:ranks{state!~"starting|idle|finished|failed", scope=""}[60000ms])
+            )
+          ))
+
+      # The suspects for each kind of trouble.
+      - record: rank:training_trouble:suspect
+        expr: |-
+          label_replace(
+            label_replace(rank:training_hang:suspect{scope=""}, "cause", "hang", "", "")
+              or on (cluster, namespace, run, slurm_job) rank:training_failure:suspect{cause="hang", scope=""},
+            "verdict", "stalled", "", ""
+          )
+          or label_replace(rank:training_failure:suspect{scope=""}, "verdict", "failed", "", "")
+          or label_replace(
+            group without (state) (rank:training_state:live{scope=""} and on (cluster, namespace, run, slurm_job, rank) label_replace(
+              group by (cluster, namespace, run, slurm_job, culprit) (training_verdict{kind="diverged", culprit!=""}), "rank", "$1", "culprit", "(.+)"
+            )),
+            "verdict", "diverged", "", ""
+          )
+
+      # The incident, with the time as its value. It keeps its labels, since an alert whose labels change is sent again. Only
+      # until its alert fires does it follow evidence. It names a lone suspect, or up to four with evidence against them if that is
+      # not all ranks. Or else it names the one node of several that has all the suspects, or else nobody.
+      - record: run:training_incident:timestamp
+        expr: |-
+          time() * group without (scope) (
+            run:training_incident:timestamp{scope=""} and on (cluster, namespace, run, slurm_job, verdict) run:training_trouble:info{scope=""}
+            unless (
+              run:training_incident:timestamp{scope=""} and on (cluster, namespace, run, slurm_job, verdict) rank:training_trouble:suspect{scope=""} == 1
+              unless on (cluster, namespace, run, slurm_job) ALERTS{alertname=~"Training(Stalled|RankLost|LossNotFinite)", alertstate="firing", scope=""}
+            )
+
+            or on (cluster, namespace, run, slurm_job) (
+              rank:training_trouble:suspect{scope=""}
+              and on (cluster, namespace, run, slurm_job, verdict) run:training_trouble:info{scope=""}
+              and on (cluster, namespace, run, slurm_job, verdict) (
+                count by (cluster, namespace, run, slurm_job, verdict) (rank:training_trouble:suspect{scope=""} == 1) <= 4
+                  < on (cluster, namespace, run, slurm_job) group_left () clamp_min(sum by (cluster, namespace, run, slurm_job) (run:training_known:ranks{scope=""}), 2)
+                or count by (cluster, namespace, run, slurm_job, verdict) (rank:training_trouble:suspect{scope=""} == 0) == 1 unless on (cluster, namespace, run, slurm_job) (
+                  sum by (cluster, namespace, run, slurm_job) (run:training_known:ranks{scope=""}) == 1 and on (cluster, namespace, run, slurm_job) training_world_size > 1
+                )
+              )
+
+              or on (cluster, namespace, run, slurm_job) topk by (cluster, namespace, run, slurm_job) (1,
+                group without (rank, pod, state, cause, location, verdict) (
+                  rank:training_trouble:suspect{node!="", scope=""} and on (cluster, namespace, run, slurm_job, verdict) (
+                    count by (cluster, namespace, run, slurm_job, verdict) (count by (cluster, namespace, run, slurm_job, verdict, node) (rank:training_trouble:suspect{scope=""})) == 1
+                    and on (cluster, namespace, run, slurm_job, verdict) run:training_trouble:info{scope=""}
+                    and on (cluster, namespace, run, slurm_job) count by (cluster, namespace, run, slurm_job) (run:training_known:ranks{scope=""}) > 1
+                  )
+                )
+                or on (cluster, namespace, run, slurm_job) run:training_labels:info{scope=""}
+                or on (cluster, namespace, run, slurm_job) group without (rank, node, pod, cause) (rank:training_lost:timestamp{scope=""})
+              )
+              * on (cluster, namespace, run, slurm_job) group_left (verdict, cause, state) run:training_trouble:info{scope=""}
+            )
+            * on (cluster, namespace, run, slurm_job) group_left (severity) (
+              label_replace(
+                (
+                  (
+                    run:training_trouble:info{verdict="restarting", scope=""}
+                      * on (cluster, namespace, run) group_left () max by (cluster, namespace, run) (max_over_time(run:training_stake:gpu_hours{scope=""}[7200s]))
+                    or on (cluster, namespace, run, slurm_job) max_over_time(run:training_stake:gpu_hours{scope=""}[30m])
+                  )
+                  unless on (cluster, namespace, run) (
+                    last_over_time(run:training_device:ranks{of="cpu", scope=""}[30m])
+                    unless on (cluster, namespace, run) last_over_time(run:training_device:ranks{of="gpu", scope=""}[30m])
+                  )
+                  or on (cluster, namespace, run, slurm_job) 0 * run:training_trouble:info{scope=""}
+                ) >= 8
+                unless on (cluster, namespace, run, slurm_job) run:training_trouble:info{verdict="vanished", scope=""},
+                "severity", "critical", "", ""
+              )
+              or on (cluster, namespace, run, slurm_job) label_replace(run:training_trouble:info{scope=""}, "severity", "warning", "", "")
+            )
           )
 
       # ---- What sets one rank apart from the others ----
@@ -417,6 +949,24 @@ groups:
             {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
             {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
 
+      # The run's loss is NaN or infinite, and stays so. It stands when the run dies of that.
+      - alert: TrainingLossNotFinite
+        expr: |-
+          group without (verdict) (run:training_incident:timestamp{verdict="diverged", muted_alerts!~".*TrainingLossNotFinite.*", scope=""})
+        for: 3m
+        labels: {"severity":"{{ $labels.severity }}"}
+        annotations:
+          summary: >-
+            The loss of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is not finite
+          description: >-
+            The loss of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been NaN or infinite for over 3m, so it learns nothing.
+            {{- if $labels.rank }} It began{{ with $labels.rank }} on rank {{ . }}{{ with $labels.node }} (node {{ . }}){{ end }}{{ else }}{{ with $labels.node }} on node {{ . }}{{ end }}{{ end }}.{{ end }} The job's log says at which step.
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
       # The run's MFU, evaluation and checkpoints apart, is well below its own baseline. Once this fires, it takes a lasting
       # recovery by half to end it. Neither noise nor a pause with no reading does.
       - alert: TrainingMFUDrop
@@ -530,29 +1080,56 @@ groups:
             {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
             {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
 
-      # Something broke, and this rank was the first to go. A rank that surely outlived another only followed it down, and
-      # is left out. So the earliest that it can have gone is held against the latest that the first can have.
-      # A failure is dated to a second, as clocks differ. A rank that vanished may have run until the scrape that missed it.
+      # The run has failed. It has not come back in 8m, or its other ranks hang. A hang that timed out early waits no longer than any other.
       - alert: TrainingRankLost
         expr: |-
-          rank:training_lost:timestamp{muted_alerts!~".*TrainingRankLost.*", scope=""}
-          and on (cluster, namespace, run, slurm_job) run:training_broken:ranks{scope=""}
-          unless (
-            rank:training_lost:timestamp{cause="vanished", scope=""} or rank:training_lost:timestamp{scope=""} - 1
-          ) > on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (
-            rank:training_lost:timestamp{cause="vanished", scope=""} + 120 or rank:training_lost:timestamp{scope=""}
+          group without (verdict) (run:training_incident:timestamp{verdict="failed", muted_alerts!~".*TrainingRankLost.*", scope=""})
+          and on (cluster, namespace, run, slurm_job) (
+            time() - rank:training_lost:timestamp{scope=""} >= 480
+            or run:training_hung:state{scope=""} and on (cluster, namespace, run, slurm_job) time() - rank:training_lost:timestamp{scope=""} >= 180
+            or run:training_incident:timestamp{cause="hang", scope=""} unless on (cluster, namespace, run, slurm_job) (
+              run:training_whole:timestamp{scope=""}
+              or changes(training_last_step_timestamp_seconds[3m]) > 0
+            )
+            or ALERTS{alertname="TrainingRankLost", alertstate="firing", scope=""}
           )
-        for: 8m
-        labels: {"severity":"critical"}
+        labels: {"severity":"{{ $labels.severity }}"}
         annotations:
           summary: >-
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} is lost
+            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has failed{{ with $labels.rank }} on rank {{ . }}{{ with $labels.node }} (node {{ . }}){{ end }}{{ else }}{{ with $labels.node }} on node {{ . }}{{ end }}{{ end }}
           description: >-
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }}
-            {{ if eq $labels.cause "vanished" }}vanished without finishing{{ else }}failed ({{ $labels.cause }}){{ end }},
-            and has not come back in 8m.
+            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} {{ if eq $labels.cause "vanished" }}lost a process without a word{{ else }}failed ({{ $labels.cause }}){{ end -}}
+            {{ with $labels.rank }} on rank {{ . }}{{ with $labels.node }} (node {{ . }}){{ end }}{{ else }}{{ with $labels.node }} on node {{ . }}{{ end }}{{ end }}{{ with $labels.location }}, at {{ . }}{{ end }}, and has not come back.
+            {{- if not (or $labels.rank $labels.node) }} The evidence singles out no rank.{{ end }}
           cause: >-
             {{ $labels.cause }}
+          dashboard_url: >-
+            /d/mfu-run?var-run={{ urlquery $labels.run }}
+            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
+            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
+            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
+
+      # The run starts again and again, and gets nowhere. The alert names no Slurm job, since that can change with each start.
+      # It is held over the gap between two, with the labels that it was sent with.
+      - alert: TrainingRestartLoop
+        expr: |-
+          topk by (cluster, namespace, run, team, owner) (1,
+            group without (alertname, alertstate, alertgroup, verdict) (ALERTS{alertname="TrainingRestartLoop", alertstate="firing", scope=""})
+            or on (cluster, namespace, run, team, owner) group without (verdict, slurm_job) (run:training_incident:timestamp{verdict="restarting", scope=""})
+          )
+          and on (cluster, namespace, run, team, owner) last_over_time(run:training_incident:timestamp{verdict="restarting", muted_alerts!~".*TrainingRestartLoop.*", scope=""}[2m])
+        labels: {"severity":"{{ $labels.severity }}"}
+        annotations:
+          summary: >-
+            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} keeps restarting
+          description: >-
+            {{ $name := printf "cluster=%q, namespace=%q, run=%q" $labels.cluster $labels.namespace $labels.run -}}
+            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been restarted 3 times or more, and no launch has trained for 30m.
+            {{- with printf `topk(1, max_over_time(run:training_incident:timestamp{%s, cause!="", scope=""}[7200s]))` $name | query }}
+            An earlier launch ended by {{ first . | label "cause" }}{{ with first . | label "rank" }} on rank {{ . }}{{ end }}
+            {{- with first . | label "node" }} (node {{ . }}){{ end }}{{ with first . | label "location" }}, at {{ . }}{{ end }}.{{ end }}
+            {{- if printf `run:training_hung:state{%s, scope=""}` $name | query }} This launch hangs.{{ end }}
+            {{- if printf `run:training_diverged:timestamp{%s, scope=""}` $name | query }} Its loss is now not finite.{{ end }}
           dashboard_url: >-
             /d/mfu-run?var-run={{ urlquery $labels.run }}
             {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
@@ -562,9 +1139,7 @@ groups:
       # A run that was training has gone as a whole, with no finish and no failure, as when it is cancelled or pre-empted.
       - alert: TrainingRunVanished
         expr: |-
-          topk by (cluster, namespace, run, slurm_job) (1, group without (rank, node, pod, cause) (rank:training_lost:timestamp{muted_alerts!~".*TrainingRunVanished.*", scope=""}))
-          and on (cluster, namespace, run, slurm_job) max_over_time(run:training_window:rate{of="steps", scope=""}[7200s]) > 0
-          unless on (cluster, namespace, run, slurm_job) run:training_broken:ranks{scope=""}
+          group without (verdict, severity) (run:training_incident:timestamp{verdict="vanished", muted_alerts!~".*TrainingRunVanished.*", scope=""})
         for: 8m
         labels: {"severity":"warning"}
         annotations:
@@ -579,161 +1154,28 @@ groups:
             {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
             {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
 
-      # A rank is training, and has made no step. It is excused while another rank starts, evaluates or saves, since it must
-      # wait for that one. In a hang, the ranks that only wait are left out, unless all of them do.
+      # The run hangs, and has ended no step for 3m. It stands when the ranks time out, so that they raise nothing more.
       - alert: TrainingStalled
         expr: |-
-          rank:training_stalled:state{state="training", muted_alerts!~".*TrainingStalled.*", scope=""}
-          unless on (cluster, namespace, run, slurm_job) run:training_state:ranks{state!~"training|idle|finished|failed", scope=""}
-          unless (
-            rank:training_stalled:waiting{scope=""}
-            and on (cluster, namespace, run, slurm_job) (rank:training_stalled:state{scope=""} unless rank:training_stalled:waiting{scope=""})
+          group without (verdict, cause) (run:training_incident:timestamp{verdict="stalled", muted_alerts!~".*TrainingStalled.*", scope=""})
+          and on (cluster, namespace, run, slurm_job) (
+            run:training_hung:state{scope=""}
+            or rank:training_lost:timestamp{scope=""}
+            or ALERTS{alertname="TrainingStalled", alertstate="firing", scope=""}
           )
-        for: 10m
-        labels: {"severity":"critical","state":"training"}
+          unless on (cluster, namespace, run, slurm_job) min by (cluster, namespace, run, slurm_job) (changes(training_last_step_timestamp_seconds[3m])) > 0
+        labels: {"severity":"{{ $labels.severity }}"}
         annotations:
           summary: >-
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state training
+            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} hangs{{ with $labels.rank }} on rank {{ . }}{{ with $labels.node }} (node {{ . }}){{ end }}{{ else }}{{ with $labels.node }} on node {{ . }}{{ end }}{{ end }}
           description: >-
             {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state training with no step for over 10m.
-            {{- with printf `time() - max(training_last_step_timestamp_seconds{%s, rank=%q})` $run $labels.rank | query }}
+            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} hangs{{ with $labels.rank }} on rank {{ . }}{{ with $labels.node }} (node {{ . }}){{ end }}{{ else }}{{ with $labels.node }} on node {{ . }}{{ end }}{{ end }}{{ with $labels.location }}, at {{ . }}{{ end }}, in state {{ $labels.state }}.
+            {{- if not (or $labels.rank $labels.node) }} The evidence singles out no rank.{{ end }}
+            {{- with printf `time() - max(training_last_step_timestamp_seconds{%s})` $run | query }}
             Its last step was {{ first . | value | humanizeDuration }} ago.{{ end }}
-            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
-            It is at {{ first . | label "location" }}.{{ end }}
-          dashboard_url: >-
-            /d/mfu-run?var-run={{ urlquery $labels.run }}
-            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
-            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
-            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
-
-      # A crash loop: the run starts again and again, and never makes a step. Each start is too short to stall, and each gap
-      # too short for a rank to be lost. So the gaps count here, once a failure or their length shows that it is no single
-      # start. It names no rank, node, pod or Slurm job, since those can change with each start. Jobs that idle,
-      # or that finish and never fail, have other work than training.
-      - alert: TrainingStalled
-        expr: |-
-          topk by (cluster, namespace, run) (1, group without (slurm_job, rank, node, pod) (
-            last_over_time(rank:training_stalled:state{state="starting", muted_alerts!~".*TrainingStalled.*", scope=""}[8m])
-          ))
-          and on (cluster, namespace, run) (
-            last_over_time(rank:training_failed:timestamp{scope=""}[2220s])
-            or sum by (cluster, namespace, run) (count_over_time(run:training_state:ranks{state="starting", scope=""}[45m]))
-              * 30 < 2220
-          )
-          unless on (cluster, namespace, run) (
-            run:training_work:rate{of="steps", scope=""} > 0
-            or last_over_time(run:training_state:ranks{state="idle", scope=""}[8m])
-            or last_over_time(run:training_finished:timestamp{scope=""}[8m])
-              unless on (cluster, namespace, run) last_over_time(rank:training_failed:timestamp{scope=""}[2220s])
-          )
-        for: 45m
-        labels: {"restarting":"true","severity":"critical","state":"starting"}
-        annotations:
-          summary: >-
-            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} keeps restarting
-          description: >-
-            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been starting and restarting with no step for over 45m.
-          dashboard_url: >-
-            /d/mfu-run?var-run={{ urlquery $labels.run }}
-            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
-            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
-            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
-
-      # A rank has been in state checkpoint for too long.
-      - alert: TrainingStalled
-        expr: |-
-          rank:training_stalled:state{state="checkpoint", muted_alerts!~".*TrainingStalled.*", scope=""}
-        for: 45m
-        labels: {"severity":"critical","state":"checkpoint"}
-        annotations:
-          summary: >-
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state checkpoint
-          description: >-
-            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state checkpoint with no step for over 45m.
-            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
-            It is at {{ first . | label "location" }}.{{ end }}
-          dashboard_url: >-
-            /d/mfu-run?var-run={{ urlquery $labels.run }}
-            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
-            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
-            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
-
-      # A rank has been in state eval for too long.
-      - alert: TrainingStalled
-        expr: |-
-          rank:training_stalled:state{state="eval", muted_alerts!~".*TrainingStalled.*", scope=""}
-        for: 1h
-        labels: {"severity":"critical","state":"eval"}
-        annotations:
-          summary: >-
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state eval
-          description: >-
-            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state eval with no step for over 1h.
-            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
-            It is at {{ first . | label "location" }}.{{ end }}
-          dashboard_url: >-
-            /d/mfu-run?var-run={{ urlquery $labels.run }}
-            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
-            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
-            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
-
-      # A rank has been in state generate for too long.
-      - alert: TrainingStalled
-        expr: |-
-          rank:training_stalled:state{state="generate", muted_alerts!~".*TrainingStalled.*", scope=""}
-        for: 30m
-        labels: {"severity":"critical","state":"generate"}
-        annotations:
-          summary: >-
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state generate
-          description: >-
-            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state generate with no step for over 30m.
-            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
-            It is at {{ first . | label "location" }}.{{ end }}
-          dashboard_url: >-
-            /d/mfu-run?var-run={{ urlquery $labels.run }}
-            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
-            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
-            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
-
-      # A rank has been in state reference for too long.
-      - alert: TrainingStalled
-        expr: |-
-          rank:training_stalled:state{state="reference", muted_alerts!~".*TrainingStalled.*", scope=""}
-        for: 30m
-        labels: {"severity":"critical","state":"reference"}
-        annotations:
-          summary: >-
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state reference
-          description: >-
-            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state reference with no step for over 30m.
-            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
-            It is at {{ first . | label "location" }}.{{ end }}
-          dashboard_url: >-
-            /d/mfu-run?var-run={{ urlquery $labels.run }}
-            {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
-            {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
-            {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
-
-      # A rank has been in state starting for too long.
-      - alert: TrainingStalled
-        expr: |-
-          rank:training_stalled:state{state="starting", muted_alerts!~".*TrainingStalled.*", scope=""}
-        for: 45m
-        labels: {"severity":"critical","state":"starting"}
-        annotations:
-          summary: >-
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has stalled in state starting
-          description: >-
-            {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
-            Rank {{ $labels.rank }} of {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} has been in state starting with no step for over 45m.
-            {{- with printf `topk(1, training_hotspot_ratio{%s, rank=%q})` $run $labels.rank | query }}
-            It is at {{ first . | label "location" }}.{{ end }}
+            {{- with printf `count(rank:training_lost:timestamp{%s, scope=""})` $run | query }}
+            {{ first . | value }} of its ranks have since ended.{{ end }}
           dashboard_url: >-
             /d/mfu-run?var-run={{ urlquery $labels.run }}
             {{- with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}
@@ -762,21 +1204,52 @@ groups:
   - name: mfu-exporter-dashboards
     interval: 30s
     rules:
-      # ---- GPUs that are held, and GPUs' worth of useful work ----
+      # ---- GPUs that are held, and what their time is spent on ----
 
-      # The GPUs that running ranks hold, whether they train, start or hang. A rank that has not found its device yet is
-      # taken to hold one. An idle run with no device is one that encloses another in the same process.
+      # The GPUs that Kubernetes has given to pods. It needs kube-state-metrics. A slice of a GPU counts as one, as it does
+      # for the agent. Of a DRA claim only the names are known, so one whose name says GPU counts as one, in one of its pods.
+      - record: pod:training_gpus:given
+        expr: |-
+          sum by (cluster, namespace, pod) (
+            max by (cluster, namespace, pod, container, resource) (
+              kube_pod_container_resource_requests{resource=~"nvidia_com_gpu|amd_com_gpu|nvidia_com_(mig|gpu)_.+", node!=""}
+            )
+            or topk by (cluster, namespace, resourceclaim_name) (1, group by (cluster, namespace, pod, resourceclaim_name) (
+              kube_pod_resourceclaim_info{resourceclaim_template_name=~"(?i).*gpu.*"}
+              or kube_pod_resourceclaim_info{claim_name=~"(?i).*gpu.*"}
+              or kube_pod_resourceclaim_info{resourceclaim_template_name="", resourceclaim_name=~"(?i).*gpu.*"}
+            ) and on (cluster, namespace, pod) kube_pod_status_phase{phase="Running"} == 1)
+          )
+          and on (cluster, namespace, pod) kube_pod_status_phase{phase=~"Pending|Running"} == 1
+
+      # How many of a run's ranks are known to compute on a CPU, and how many on an accelerator.
+      - record: run:training_device:ranks
+        expr: |-
+          label_replace(count by (cluster, namespace, run, slurm_job) (training_info{device=~"CPU.*"}), "of", "cpu", "", "")
+          or label_replace(count by (cluster, namespace, run, slurm_job) (training_info{device!~"CPU.*|"}), "of", "gpu", "", "")
+
+      # The GPUs that running ranks hold, whether they train, start or hang. A rank whose device is a CPU holds none.
+      # One that has not found its device yet is taken to hold one, unless its pod was given none.
+      # An idle run with no device is one that encloses another in the same process.
       - record: pod:training_gpus:held
         expr: |-
-          sum by (cluster, namespace, run, slurm_job, pod, team) (
-            max by (cluster, namespace, run, slurm_job, rank, pod, team) (training_devices)
-            or on (cluster, namespace, run, slurm_job, rank) group by (cluster, namespace, run, slurm_job, rank, pod, team) (rank:training_state:live{state!="idle", scope=""})
+          sum by (cluster, namespace, run, slurm_job, node, pod, team) (
+            0 * group by (cluster, namespace, run, slurm_job, rank, node, pod, team) (training_info{device=~"CPU.*"} and on (cluster, namespace, run, slurm_job, rank) training_devices)
+            or on (cluster, namespace, run, slurm_job, rank) max by (cluster, namespace, run, slurm_job, rank, node, pod, team) (training_devices)
+            or on (cluster, namespace, run, slurm_job, rank) 0 * group by (cluster, namespace, run, slurm_job, rank, node, pod, team) (
+              rank:training_state:live{state!="idle", scope=""}
+              and on (cluster, namespace, pod) kube_pod_status_phase{phase="Running"}
+              unless on (cluster, namespace, pod) (pod:training_gpus:given{scope=""} or kube_pod_resourceclaim_info)
+            )
+            or on (cluster, namespace, run, slurm_job, rank) group by (cluster, namespace, run, slurm_job, rank, node, pod, team) (rank:training_state:live{state!="idle", scope=""})
           )
 
-      # The peak FLOP/s of one of a run's devices.
+      # The peak FLOP/s of one of a run's devices. It is 0 while the agent says that the MFU is impossible.
       - record: run:training_device_peak:flops
         expr: |-
-          avg by (cluster, namespace, run, slurm_job) (training_peak_flops_per_second) / avg by (cluster, namespace, run, slurm_job) (training_devices) > 0
+          0 * group by (cluster, namespace, run, slurm_job) (training_mfu_implausible == 1)
+          or avg by (cluster, namespace, run, slurm_job) (training_peak_flops_per_second) / avg by (cluster, namespace, run, slurm_job) (training_devices) > 0
+          unless on (cluster, namespace, run, slurm_job) (run:training_device:ranks{of="cpu", scope=""} unless on (cluster, namespace, run, slurm_job) run:training_device:ranks{of="gpu", scope=""})
 
       # The GPUs that would do the run's useful work if they ran at their peak. It goes on for 5m after a run
       # ends, as it came in late at the start, so that its sum over time is whole.
@@ -785,26 +1258,83 @@ groups:
           sum by (cluster, namespace, run, slurm_job, team) (max by (cluster, namespace, run, slurm_job, rank, team) (increase(training_model_flops_total[5m])))
           / 300
           / on (cluster, namespace, run, slurm_job) group_left () last_over_time(run:training_device_peak:flops{scope=""}[5m])
+          and on (cluster, namespace, run, slurm_job) min_over_time(run:training_device_peak:flops{scope=""}[5m]) > 0
 
-      # The GPUs that Kubernetes has given to pods beyond those, such as to pods with no agent. It needs kube-state-metrics.
+      # The GPUs that a run holds, by what their time is spent on. The first line that holds wins. The ledger's rows of forward
+      # and backward are the one part `model`, which holds the useful work, and is left out where that work is unknown.
+      - record: run:training_gpus:spent
+        expr: |-
+          (
+            label_replace(group by (cluster, namespace, run, slurm_job) (run:training_state:ranks{state="starting", scope=""}), "part", "startup", "", "")
+            or on (cluster, namespace, run, slurm_job) label_replace(
+              group by (cluster, namespace, run, slurm_job) (run:training_state:ranks{state="idle", scope=""})
+              unless on (cluster, namespace, run, slurm_job) run:training_state:ranks{state!~"idle|finished|failed", scope=""},
+              "part", "between", "", ""
+            )
+            or on (cluster, namespace, run, slurm_job) label_replace(group by (cluster, namespace, run, slurm_job) (run:training_not_stepping:info{scope=""}), "part", "overdue", "", "")
+            or on (cluster, namespace, run, slurm_job) sum by (cluster, namespace, run, slurm_job, part) (
+              label_replace(
+                sum by (cluster, namespace, run, slurm_job) (run:training_ledger:ratio{part=~"forward|backward|compute|graph|model_and_waits", scope=""}),
+                "part", "model", "", ""
+              )
+              and on (cluster, namespace, run, slurm_job) run:training_device_peak:flops{scope=""} > 0
+              and on (cluster, namespace, run, slurm_job) run:training_window:rate{of="model_flops", scope=""}
+              or run:training_ledger:ratio{part!~"forward|backward|compute|graph|model_and_waits", scope=""}
+            )
+            or on (cluster, namespace, run, slurm_job) topk by (cluster, namespace, run, slurm_job) (1, group by (cluster, namespace, run, slurm_job, part) (
+              label_replace(run:training_state:ranks{state=~"eval|checkpoint", scope=""}, "part", "$1", "state", "(.+)")
+            ))
+          )
+          * on (cluster, namespace, run, slurm_job) group_left (team) topk by (cluster, namespace, run, slurm_job) (1, sum by (cluster, namespace, run, slurm_job, team) (pod:training_gpus:held{scope=""})) > 0
+
+      # The GPUs that pods were given beyond those that their ranks hold, such as all those of a pod with no agent.
       - record: pod:training_gpus:unwatched
         expr: |-
           (
             sum by (cluster, namespace, pod) (
-              max by (cluster, namespace, pod, container, resource) (
-                kube_pod_container_resource_requests{resource=~"nvidia_com_gpu|amd_com_gpu", node!=""}
-              )
-              or -sum by (cluster, namespace, pod) (pod:training_gpus:held{scope=""})
+              pod:training_gpus:given{scope=""} or -sum by (cluster, namespace, run, slurm_job, pod) (pod:training_gpus:held{scope=""})
             ) > 0
-            and on (cluster, namespace, pod) kube_pod_status_phase{phase=~"Pending|Running"} == 1
           )
           * on (cluster, namespace, pod) group_left (team) topk by (cluster, namespace, pod) (1,
             group by (cluster, namespace, pod, team) (
               pod:training_gpus:held{scope=""}
               or on (cluster, namespace, pod) label_replace(kube_pod_labels{label_team!=""}, "team", "$1", "label_team", "(.+)")
-              or on (cluster, namespace, pod) kube_pod_container_resource_requests{resource=~"nvidia_com_gpu|amd_com_gpu"}
+              or on (cluster, namespace, pod) pod:training_gpus:given{scope=""}
             )
           )
+
+      # ---- GPU pods that have no agent ----
+
+      # A 1 for each, with the first of these reasons that holds. The PodMonitor gives a target's `up` the label
+      # `training_injected_by`. Pods that are no target are known only through kube-state-metrics.
+      - record: pod:training_unwatched:info
+        expr: |-
+          group by (cluster, namespace, pod, reason) (
+            label_replace(
+              kube_pod_init_container_status_waiting_reason{container="mfu-exporter", reason=~".*Image.*"} == 1,
+              "reason", "payload_not_pulled", "", ""
+            )
+            or on (cluster, namespace, pod) label_replace(
+              up{training_injected_by!=""} == 0 and scrape_samples_scraped{training_injected_by!=""} > 0,
+              "reason", "scrape_rejected", "", ""
+            )
+            or on (cluster, namespace, pod) label_replace(
+              up{training_injected_by="user-base"} == 0, "reason", "no_answer_without_command", "", ""
+            )
+            or on (cluster, namespace, pod) label_replace(
+              up{training_injected_by!=""} == 0, "reason", "no_answer", "", ""
+            )
+            or on (cluster, namespace, pod) (
+              label_replace(kube_pod_labels{label_mfu_exporter="disabled"}, "reason", "opted_out", "", "")
+              or on (cluster, namespace, pod) label_replace(
+                kube_pod_status_phase{phase="Running"} == 1, "reason", "not_scraped", "", ""
+              )
+            )
+            and on (cluster, namespace, pod) kube_pod_status_phase{phase="Running"} == 1
+            and on (cluster, namespace, pod) pod:training_gpus:given{scope=""} > 0
+            unless on (cluster, namespace, pod) up{training_injected_by!=""}
+          )
+          unless on (cluster, namespace, pod) training_state
 
       # ---- Where a run's time went ----
 
@@ -831,19 +1361,24 @@ groups:
           ) > 0
           and on (cluster, namespace, run, slurm_job) run:training_phase:ratio{scope=""}
 
-      # The mean of the ranks' ledgers. Each sums to 1, so the sum of all rows is the number of ranks. Unlike a count, it
-      # stays right where a rank is scraped twice, or a row that was pushed outlives its time.
-      # The stand-in ends with the run, or its rates would outlast a real ledger and take its place.
+      # The sum of the ranks' ledgers. The stand-in ends with the run, or its rates would outlast a real ledger and take its place.
+      - record: run:training_ledger:ranks
+        expr: |-
+          sum by (cluster, namespace, run, slurm_job, part, location) (training_ledger_ratio)
+          or on (cluster, namespace, run, slurm_job) run:training_phase_ledger:ratio{scope=""} and on (cluster, namespace, run, slurm_job) training_state{state!~"finished|failed"} == 1
+
+      # Their mean. Each sums to 1, so the sum of all rows is the number of ranks. Unlike a count, it stays right where a rank
+      # is scraped twice, or a row that was pushed outlives its time.
       - record: run:training_ledger:ratio
         expr: |-
-          sum by (cluster, namespace, run, slurm_job, part, location) (
-            training_ledger_ratio
-            or on (cluster, namespace, run, slurm_job) run:training_phase_ledger:ratio{scope=""} and on (cluster, namespace, run, slurm_job) training_state{state!~"finished|failed"} == 1
-          )
-          / on (cluster, namespace, run, slurm_job) group_left () sum by (cluster, namespace, run, slurm_job) (
-            training_ledger_ratio
-            or on (cluster, namespace, run, slurm_job) run:training_phase_ledger:ratio{scope=""} and on (cluster, namespace, run, slurm_job) training_state{state!~"finished|failed"} == 1
-          ) > 0
+          run:training_ledger:ranks{scope=""} / on (cluster, namespace, run, slurm_job) group_left () sum by (cluster, namespace, run, slurm_job) (run:training_ledger:ranks{scope=""}) > 0
+
+      # Of each part that has lines, the largest row that any rank has. It is the line of that part's finding.
+      - record: run:training_ledger:highest
+        expr: |-
+          topk by (cluster, namespace, run, slurm_job, part) (1, max by (cluster, namespace, run, slurm_job, part, location) (
+            training_ledger_ratio{part=~"data|eval|checkpoint|other|gc|gil|compilation"}
+          ))
 
       # ---- What the agents' own diagnosis adds ----
 
@@ -894,8 +1429,9 @@ groups:
       - record: run:training_verdict:timestamp
         expr: |-
           time() * group by (cluster, namespace, run, slurm_job, verdict) (
-            label_replace(run:training_broken:ranks{scope=""}, "verdict", "failed", "", "")
-            or on (cluster, namespace, run, slurm_job) label_replace(ALERTS{alertname="TrainingStalled", alertstate="firing", restarting="", scope=""}, "verdict", "stalled", "", "")
+            label_replace(run:training_launches:count{scope=""} > 3, "verdict", "restarting", "", "")
+            or on (cluster, namespace, run, slurm_job) run:training_trouble:info{verdict=~"stalled|diverged", scope=""}
+            or on (cluster, namespace, run, slurm_job) label_replace(run:training_broken:ranks{scope=""}, "verdict", "failed", "", "")
             or on (cluster, namespace, run, slurm_job) (
               label_replace(ALERTS{alertname=~"Training.+", alertstate="firing", scope=""}, "verdict", "degraded", "", "")
               and on (cluster, namespace, run, slurm_job) run:training_labels:info{scope=""}
