@@ -42,6 +42,8 @@ def test_faults_under_ddp_and_every_dashboard_query(drill):
         assert drill.server.value('sum(run:training_ledger:ratio{run="ddp"})') == pytest.approx(1)
         assert drill.server.value('count({__name__=~"training_.*", run="ddp", rank="1"})') <= 90
 
+        drill.inject("hang")
+        time.sleep(2.5)  # with these windows, a rank that is killed within a second of a wait reads as a victim
         os.kill(int((drill.folder / "1.pid").read_text()), signal.SIGKILL)
         assert drill.expect("", {LOST})[LOST]["cause"] == "SIGKILL"
         assert drill.verdict() == "failed"
