@@ -93,14 +93,20 @@
     )
 
 # The incident, with the time as its value. It keeps its labels, since an alert whose labels change is sent again. Only
-# until its alert fires does it follow evidence. It names a lone suspect, or up to four with evidence against them if that is
-# not all ranks. Or else it names the one node of several that has all the suspects, or else nobody.
+# until its alert fires does it follow new evidence. It names a lone suspect, or up to four with evidence against them if that
+# is not all ranks. Or else it names the one node of several that has all the suspects, or else nobody.
 - record: run:training_incident:timestamp
   expr: |-
     time() * group without (scope) (
       run:training_incident:timestamp{${scope}} and on (${run}, verdict) run:training_trouble:info{${scope}}
       unless (
         run:training_incident:timestamp{${scope}} and on (${run}, verdict) rank:training_trouble:suspect{${scope}} == 1
+        and on (${run}, verdict) (
+          rank:training_trouble:suspect{${scope}} == 1 unless on (${rank}, verdict) run:training_incident:timestamp{${scope}}
+          or run:training_incident:timestamp{${scope}} unless on (${rank}, verdict) rank:training_trouble:suspect{${scope}} == 1
+          or run:training_incident:timestamp{location="", ${scope}} and on (${rank}, verdict) rank:training_trouble:suspect{location!="", ${scope}}
+        )
+        and on (${run}) run:training_known:ranks{${scope}}
         unless on (${run}) ALERTS{alertname=~"Training(Stalled|RankLost|LossNotFinite)", alertstate="firing", ${scope}}
       )
 
