@@ -193,9 +193,14 @@ def test_its_command_line_reads_a_live_job_in_a_python_that_has_not_installed_it
     variables = {"PYTHONPATH": "", "MFU_EXPORTER_PORT": port}
     with background("sh", payload / "run", bare_python, script, **variables):
         eventually(lambda: Scrape(port).value("training_steps_total"))
-        for python, command in ((bare_python, "top"), (other_python("3.10"), "explain")):
-            done = run(python, payload / "mfu-exporter", command, f"127.0.0.1:{port}", **variables)
-            assert "train.py:" in done.stdout
+
+        def names_a_line(python, command):
+            return (
+                "train.py:" in run(python, payload / "mfu-exporter", command, f"127.0.0.1:{port}", **variables).stdout
+            )
+
+        eventually(lambda: names_a_line(bare_python, "top"))  # once the stack has been sampled
+        eventually(lambda: names_a_line(other_python("3.10"), "explain"))
     assert "3.10 or later" in run(other_python("3.8"), payload / "mfu-exporter", check=False).stderr
 
 
