@@ -57,12 +57,14 @@
 
 # The runs whose next step is overdue, by their own longest recent gap, or that are known to hang. The counters advance
 # only when a step ends, so a ratio of their rates would stay at its healthy value until the window held no step.
+# Under vmalert the recorded progress can be two evaluations old, so a step that the counter shows overrules it.
 - record: run:training_not_stepping:info
   expr: |-
     group by (${run}) (
       time() - max_over_time(run:training_progress:timestamp{${scope}}[${rules.longWindow}]) > ${together} + (
         1.5 * max_over_time(run:training_gap:seconds{${scope}}[${rules.longWindow}]) or 0 * run:training_no_progress:seconds{${scope}}
       )
+      unless on (${run}) changes(training_steps_total{rank="0", ${selector}}[${halfWindow}]) > 0
       or training_verdict{kind="hang", ${selector}}
       or run:training_incident:timestamp{verdict="stalled", ${scope}}
     )
