@@ -17,6 +17,8 @@ pytestmark = pytest.mark.servers
 @pytest.fixture(scope="module")
 def drill(tmp_path_factory, nvml_library):
     values, runs = short_values("2s", "10s", "10s", "20s"), ("ddp", "cancelled", "finishing")
+    # Each rule from a loss to its culprit reads a new series, which takes this server some seconds to find.
+    values["alerts"] |= {"rankLost": {"for": "55s"}, "runVanished": {"for": "30s"}}
     with ExitStack() as stack:
         made = Drill(tmp_path_factory.mktemp("vmalert"), stack, nvml_library, values, runs)
         made.server = stack.enter_context(made.victoria_metrics())
