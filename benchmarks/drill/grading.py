@@ -33,8 +33,8 @@ def mistakes(job, notifications):
     for alert in heard[0].alerts:
         labels = alert["labels"]
         rank = int(labels["rank"]) if "rank" in labels else None
-        if name_of(alert) not in page.alerts:
-            yield f"not {' or '.join(page.alerts)}"
+        if name_of(alert) != page.alert:
+            yield f"not {page.alert}"
         if rank != page.rank and (rank is None or rank != page.may_name):
             yield "no rank" if rank is None else f"blames rank {rank}"
         if labels.get("node") != (None if rank is None else job.node(rank)):

@@ -380,6 +380,7 @@ groups:
 
       # The runs that hang, on any of three grounds: the agent's verdict, unless some ranks have yet to start; ranks that wait
       # or are stuck when a step is overdue; or the limit of a state. Evidence must be 60000ms old, so that every rank's is in.
+      # What was recorded can outlast a rank by an evaluation, and the evidence for a culprit does not. So the rank must still be scraped.
       - record: run:training_hung:state
         expr: |-
           topk by (cluster, namespace, run, slurm_job) (1, group by (cluster, namespace, run, slurm_job, state) (
@@ -391,6 +392,7 @@ groups:
             and on (cluster, namespace, run, slurm_job) training_verdict{kind="hang"} offset 60000ms
 
             or on (cluster, namespace, run, slurm_job) rank:training_state:live{state="training", scope=""}
+            and on (cluster, namespace, run, slurm_job, rank) training_state{state="training"}
             and on (cluster, namespace, run, slurm_job, rank) (
               rank:training_waiting:timestamp{scope=""} and rank:training_waiting:timestamp{scope=""} offset 60000ms
               or rank:training_stuck:timestamp{scope=""} and rank:training_stuck:timestamp{scope=""} offset 60000ms
@@ -505,7 +507,11 @@ groups:
                   and on (cluster, namespace, run, slurm_job, rank) max_over_time(rank:training_stuck:timestamp{scope=""}[30m]) + 60
                     >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""})
                   unless on (cluster, namespace, run, slurm_job, rank) (rank:training_victim:timestamp{scope=""} or rank:training_waiting:timestamp{scope=""})
-                  unless on (cluster, namespace, run, slurm_job) rank:training_first_lost:timestamp{cause!~"RuntimeError|Dist.*Error|SIGABRT", scope=""},
+                  unless on (cluster, namespace, run, slurm_job) (
+                    rank:training_first_lost:timestamp{cause!~"vanished|RuntimeError|Dist.*Error|SIGABRT", scope=""}
+                    or rank:training_first_lost:timestamp{cause="vanished", scope=""}
+                      unless on (cluster, namespace, run, slurm_job, rank) last_over_time(rank:training_stuck:timestamp{scope=""}[5m])
+                  ),
                   "cause", "hang", "", ""
                 )
                 or on (cluster, namespace, run, slurm_job) 0 * rank:training_first_lost:timestamp{scope=""}
@@ -625,8 +631,9 @@ groups:
           count by (cluster, namespace, run, slurm_job, node) (rank:training_state:live{scope=""} or on (cluster, namespace, run, slurm_job, rank) rank:training_lost:timestamp{scope=""})
 
       # What is wrong with a run. The first paragraph that holds wins. A hang or a divergence stays what it is when the ranks die
-      # of it, until the run is back. A failure waits 60000ms for the last words of every rank. Ranks that only
-      # vanish while the steps go on may just be out of reach, and it waits 8m for those.
+      # of it, until the run is back. A failure is a hang if the ranks' last words tell of one, however soon it timed out. It
+      # waits 60000ms for those words, unless an agent has told of a hang already. Ranks that only vanish while the steps
+      # go on may just be out of reach, and it waits 8m for those.
       - record: run:training_trouble:info
         expr: |-
           topk by (cluster, namespace, run, slurm_job) (1, group by (cluster, namespace, run, slurm_job, verdict, cause, state) (
@@ -649,13 +656,27 @@ groups:
             or on (cluster, namespace, run, slurm_job) run:training_incident:timestamp{verdict="diverged", muted_alerts!~".*TrainingLossNotFinite.*", scope=""}
             and on (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""} or run:training_broken:ranks{scope=""} or run:training_hung:state{scope=""})
 
-            or on (cluster, namespace, run, slurm_job) label_replace(
-              rank:training_first_lost:timestamp{cause!="vanished", scope=""}
-              or on (cluster, namespace, run, slurm_job) rank:training_first_lost:timestamp{scope=""}
-              or on (cluster, namespace, run, slurm_job) rank:training_lost:timestamp{scope=""},
-              "verdict", "failed", "", ""
+            or on (cluster, namespace, run, slurm_job) (
+              label_replace(label_replace(
+                rank:training_failure:suspect{cause="hang", scope=""}
+                or last_over_time(rank:training_blamed:timestamp{kind="hang", rank="", scope=""}[30m])
+                  >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""}),
+                "verdict", "stalled", "", ""
+              ), "cause", "hang", "", "")
+              and on (cluster, namespace, run, slurm_job) rank:training_lost:timestamp{muted_alerts!~".*TrainingStalled.*", scope=""}
+              unless on (cluster, namespace, run, slurm_job) ALERTS{alertname="TrainingRankLost", alertstate="firing", scope=""}
+              or on (cluster, namespace, run, slurm_job) label_replace(
+                rank:training_first_lost:timestamp{cause!="vanished", scope=""}
+                or on (cluster, namespace, run, slurm_job) rank:training_first_lost:timestamp{scope=""}
+                or on (cluster, namespace, run, slurm_job) rank:training_lost:timestamp{scope=""},
+                "verdict", "failed", "", ""
+              )
             )
-            and on (cluster, namespace, run, slurm_job) (run:training_broken:ranks{scope=""} and run:training_broken:ranks{scope=""} offset 60000ms)
+            and on (cluster, namespace, run, slurm_job) run:training_broken:ranks{scope=""}
+            and on (cluster, namespace, run, slurm_job) (
+              run:training_broken:ranks{scope=""} offset 60000ms
+              or last_over_time(rank:training_blamed:timestamp{kind="hang", scope=""}[2m])
+            )
             unless on (cluster, namespace, run, slurm_job) (
               run:training_step_late:seconds{scope=""} < 60
               and on (cluster, namespace, run, slurm_job) time() - min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""}) < 480
@@ -1088,17 +1109,13 @@ groups:
             {{- with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}
             {{- with $labels.slurm_job }}&var-slurm_job={{ urlquery . }}{{ end }}
 
-      # The run has failed. It has not come back in 8m, or its other ranks hang. A hang that timed out early waits no longer than any other.
+      # The run has failed. It has not come back in 8m, or its other ranks hang.
       - alert: TrainingRankLost
         expr: |-
           group without (verdict) (run:training_incident:timestamp{verdict="failed", muted_alerts!~".*TrainingRankLost.*", scope=""})
           and on (cluster, namespace, run, slurm_job) (
             time() - rank:training_lost:timestamp{scope=""} >= 480
             or run:training_hung:state{scope=""} and on (cluster, namespace, run, slurm_job) time() - rank:training_lost:timestamp{scope=""} >= 180
-            or run:training_incident:timestamp{cause="hang", scope=""} unless on (cluster, namespace, run, slurm_job) (
-              run:training_whole:timestamp{scope=""}
-              or changes(training_last_step_timestamp_seconds[3m]) > 0
-            )
             or ALERTS{alertname="TrainingRankLost", alertstate="firing", scope=""}
           )
         labels: {"severity":"{{ $labels.severity }}"}
@@ -1168,7 +1185,7 @@ groups:
           group without (verdict, cause) (run:training_incident:timestamp{verdict="stalled", muted_alerts!~".*TrainingStalled.*", scope=""})
           and on (cluster, namespace, run, slurm_job) (
             run:training_hung:state{scope=""}
-            or rank:training_lost:timestamp{scope=""}
+            or rank:training_lost:timestamp{scope=""} unless on (cluster, namespace, run, slurm_job) run:training_whole:timestamp{scope=""}
             or ALERTS{alertname="TrainingStalled", alertstate="firing", scope=""}
           )
           unless on (cluster, namespace, run, slurm_job) min by (cluster, namespace, run, slurm_job) (changes(training_last_step_timestamp_seconds[3m])) > 0
@@ -1178,7 +1195,7 @@ groups:
             {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} hangs{{ with $labels.rank }} on rank {{ . }}{{ with $labels.node }} (node {{ . }}){{ end }}{{ else }}{{ with $labels.node }} on node {{ . }}{{ end }}{{ end }}
           description: >-
             {{ $run := printf "cluster=%q, namespace=%q, run=%q, slurm_job=%q" $labels.cluster $labels.namespace $labels.run $labels.slurm_job -}}
-            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} hangs{{ with $labels.rank }} on rank {{ . }}{{ with $labels.node }} (node {{ . }}){{ end }}{{ else }}{{ with $labels.node }} on node {{ . }}{{ end }}{{ end }}{{ with $labels.location }}, at {{ . }}{{ end }}, in state {{ $labels.state }}.
+            {{ with $labels.namespace }}{{ . }}/{{ end }}{{ $labels.run }} hangs{{ with $labels.rank }} on rank {{ . }}{{ with $labels.node }} (node {{ . }}){{ end }}{{ else }}{{ with $labels.node }} on node {{ . }}{{ end }}{{ end }}{{ with $labels.location }}, at {{ . }}{{ end }}{{ with $labels.state }}, in state {{ . }}{{ end }}.
             {{- if not (or $labels.rank $labels.node) }} The evidence singles out no rank.{{ end }}
             {{- with printf `time() - max(training_last_step_timestamp_seconds{%s})` $run | query }}
             Its last step was {{ first . | value | humanizeDuration }} ago.{{ end }}

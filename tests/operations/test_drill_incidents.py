@@ -25,20 +25,19 @@ VALUES = {
     },
 }
 BRIEF = {"healthy_steps": 4, "watched_seconds": 30}
-# On a busy machine the timeout can come before the hang's own alert. It is one notification either way.
-HANG = Page(("Stalled", "RankLost"), 1, STUCK, severity="critical")
+HANG = Page("Stalled", 1, STUCK, severity="critical")
 SCENARIOS = (
     Scenario("hang", ("hang",), HANG, ranks=2, healthy_steps=2, timeout_seconds=48, watched_seconds=66),
     # On a busy machine a restart can take longer than the wait for a lost rank.
     Scenario(
         "crash-loop",
         ("crash",) * 99,
-        Page(("RestartLoop",)),
+        Page("RestartLoop"),
         variables={"MFU_EXPORTER_MUTED_ALERTS": "TrainingRankLost"},
         **BRIEF,
     ),
-    Scenario("nan", ("nan",), Page(("LossNotFinite",), may_name=0), **BRIEF),
-    Scenario("preemption", ("preempted",), Page(("RunVanished",)), **BRIEF),
+    Scenario("nan", ("nan",), Page("LossNotFinite", may_name=0), **BRIEF),
+    Scenario("preemption", ("preempted",), Page("RunVanished"), **BRIEF),
     Scenario("finish", ("finish",), None, **BRIEF),
 )
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from itertools import product
 from math import inf, nan
 
 import pytest
@@ -51,6 +52,7 @@ for agent in ("old", "new"):
         return lambda live: story(f"{name}, {agent} agent", *sent)(lambda run: live(Job(run, size, agent, **options)))
 
     hang = Sent("Stalled", (7.5, 10), on(1, location=LINE, state="training"), until=75)
+    hang_of_rank_1 = Sent("Stalled", (7.5, 10), on(1, location=LINE))
     for backend in ("gloo", "nccl"):
         told(f"a hang times out on {backend}", hang, size=3)(
             lambda job, backend=backend: job.train(5).hang(1, 10, backend).time_out(1)
@@ -64,9 +66,19 @@ for agent in ("old", "new"):
     told("all ranks wait", Sent("Stalled", (7.5, 10), NOBODY), size=3)(
         lambda job: job.train(5).hang(None, 10).time_out(None)
     )
-    told("a timeout of a minute", Sent("RankLost", (7, 10), on(1, cause="hang", location=LINE)))(
-        lambda job: job.train(5).hang(1, 1).time_out(1)
+    # Whether a rule sees the hang before its end depends on where the evaluations fall. The alert must not.
+    for trained, hung, scrapes in product((4.75, 5), (0.75, 1, 1.25, 1.5), (1, 2)):
+        told(f"a timeout at {trained} + {hung} minutes, in {scrapes} scrapes", hang_of_rank_1)(
+            lambda job, a=trained, b=hung, c=scrapes: job.train(a).hang(1, b, noticed=0.5).time_out(1, c)
+        )
+    told("an early timeout that is restarted at once")(
+        lambda job: job.train(5).hang(1, 1).time_out(1).stay("starting", 4).train(5).finish()
     )
+    told(
+        "an early timeout of a run that has muted hangs",
+        Sent("RankLost", (14, 15), on(1, cause="hang", location=LINE)),
+        muted_alerts="TrainingStalled",
+    )(lambda job: job.train(5).hang(1, 1).time_out(1))
     told("a stall of two minutes")(lambda job: job.train(5).hang(1, 2).train(10).finish())
     told("one rank raises", Sent("RankLost", (12, 14), on(1, cause="ValueError"), until=65), size=3)(
         lambda job: job.train(5).crash(1, "ValueError")
@@ -93,6 +105,9 @@ for agent in ("old", "new"):
 
 story("a hang of a job whose steps take 8 minutes", Sent("Stalled", (48, 51), on(1)))(
     lambda run: Job(run).train(32, 480).hang(1, 40, noticed=8.5)
+)
+story("an early timeout of ranks that all wait", Sent("Stalled", (7.5, 10), NOBODY))(
+    lambda run: Job(run, 2, "new").train(5).hang(None, 1).time_out(None)
 )
 story("a hang in an evaluation", Sent("Stalled", (7.5, 10), on(1, state="eval")))(
     lambda run: Job(run, 2, "new").train(5).hang(1, 10, state="eval").time_out(1)

@@ -66,17 +66,19 @@ class Job:
         own = {QUIET: 90} | said if self.is_new else {}
         return self.shows(state, minutes - noticed, waits | entered(9) | own, {culprit: STUCK | entered(8) | own})
 
-    def time_out(self, culprit):
-        """The ranks that waited raise an error, and the culprit is killed a scrape later."""
+    def time_out(self, culprit, scrapes=1):
+        """The ranks that waited raise an error, which so many scrapes see. The culprit is killed a scrape later."""
         said = verdict("hang") if culprit is None else verdict("hang", culprit, LINE)
 
         def victim(rank):
             with rank.showing(said | {"training_victim": 1} if self.is_new else {}):
-                rank.fail("RuntimeError").stay(None, 0.25)
+                for _ in range(scrapes):
+                    rank.fail("RuntimeError")
+                rank.stay(None, 0.25)
 
         def killed(rank):
-            with rank.showing(STUCK | entered(8)):
-                rank.stay("training", 0.5).stay(None, 0)
+            with rank.showing(STUCK | entered(8) | (said | {QUIET: 90} if self.is_new else {})):
+                rank.stay("training", (scrapes + 1) / 4).stay(None, 0)
 
         return self.each(victim, {culprit: killed})
 

@@ -1,14 +1,10 @@
-# The run has failed. It has not come back in ${for}, or its other ranks hang. A hang that timed out early waits no longer than any other.
+# The run has failed. It has not come back in ${for}, or its other ranks hang.
 - alert: TrainingRankLost
   expr: |-
     group without (${notInAlert}) (run:training_incident:timestamp{verdict="failed", ${unmuted}, ${scope}})
     and on (${run}) (
       time() - rank:training_lost:timestamp{${scope}} >= ${for in seconds}
       or run:training_hung:state{${scope}} and on (${run}) time() - rank:training_lost:timestamp{${scope}} >= ${alerts.stalled.after in seconds}
-      or run:training_incident:timestamp{cause="hang", ${scope}} unless on (${run}) (
-        run:training_whole:timestamp{${scope}}
-        or changes(training_last_step_timestamp_seconds{${selector}}[${alerts.stalled.after}]) > 0
-      )
       or ALERTS{alertname="TrainingRankLost", alertstate="firing", ${scope}}
     )
   labels: ${labels}

@@ -4,7 +4,7 @@
     group without (${notInAlert}, cause) (run:training_incident:timestamp{verdict="stalled", ${unmuted}, ${scope}})
     and on (${run}) (
       run:training_hung:state{${scope}}
-      or rank:training_lost:timestamp{${scope}}
+      or rank:training_lost:timestamp{${scope}} unless on (${run}) run:training_whole:timestamp{${scope}}
       or ALERTS{alertname="TrainingStalled", alertstate="firing", ${scope}}
     )
     unless on (${run}) min by (${run}) (changes(training_last_step_timestamp_seconds{${selector}}[${after}])) > 0
@@ -14,7 +14,7 @@
       ${title} hangs${onCulprit}
     description: >-
       {{ $run := ${thisRun} -}}
-      ${title} hangs${onCulprit}{{ with $labels.location }}, at {{ . }}{{ end }}, in state {{ $labels.state }}.
+      ${title} hangs${onCulprit}{{ with $labels.location }}, at {{ . }}{{ end }}{{ with $labels.state }}, in state {{ . }}{{ end }}.
       {{- if not (or $labels.rank $labels.node) }} The evidence singles out no rank.{{ end }}
       {{- with printf `time() - max(training_last_step_timestamp_seconds{%s})` $run | query }}
       Its last step was {{ first . | value | humanizeDuration }} ago.{{ end }}

@@ -60,7 +60,11 @@
             and on (${rank}) max_over_time(rank:training_stuck:timestamp{${scope}}[${rules.longWindow}]) + ${together}
               >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${scope}})
             unless on (${rank}) (rank:training_victim:timestamp{${scope}} or rank:training_waiting:timestamp{${scope}})
-            unless on (${run}) rank:training_first_lost:timestamp{cause!~"${peerErrors}", ${scope}},
+            unless on (${run}) (
+              rank:training_first_lost:timestamp{cause!~"vanished|${peerErrors}", ${scope}}
+              or rank:training_first_lost:timestamp{cause="vanished", ${scope}}
+                unless on (${rank}) last_over_time(rank:training_stuck:timestamp{${scope}}[${rules.window}])
+            ),
             "cause", "hang", "", ""
           )
           or on (${run}) 0 * rank:training_first_lost:timestamp{${scope}}

@@ -97,6 +97,7 @@
 
 # The runs that hang, on any of three grounds: the agent's verdict, unless some ranks have yet to start; ranks that wait
 # or are stuck when a step is overdue; or the limit of a state. Evidence must be ${halfWindow} old, so that every rank's is in.
+# What was recorded can outlast a rank by an evaluation, and the evidence for a culprit does not. So the rank must still be scraped.
 - record: run:training_hung:state
   expr: |-
     topk by (${run}) (1, group by (${run}, state) (
@@ -108,6 +109,7 @@
       and on (${run}) training_verdict{kind="hang", ${selector}} offset ${halfWindow}
 
       or on (${run}) rank:training_state:live{state="training", ${scope}}
+      and on (${rank}) training_state{state="training", ${selector}}
       and on (${rank}) (
         rank:training_waiting:timestamp{${scope}} and rank:training_waiting:timestamp{${scope}} offset ${halfWindow}
         or rank:training_stuck:timestamp{${scope}} and rank:training_stuck:timestamp{${scope}} offset ${halfWindow}

@@ -14,8 +14,9 @@
     count by (${run}, node) (rank:training_state:live{${scope}} or on (${rank}) rank:training_lost:timestamp{${scope}})
 
 # What is wrong with a run. The first paragraph that holds wins. A hang or a divergence stays what it is when the ranks die
-# of it, until the run is back. A failure waits ${halfWindow} for the last words of every rank. Ranks that only
-# vanish while the steps go on may just be out of reach, and it waits ${alerts.rankLost.for} for those.
+# of it, until the run is back. A failure is a hang if the ranks' last words tell of one, however soon it timed out. It
+# waits ${halfWindow} for those words, unless an agent has told of a hang already. Ranks that only vanish while the steps
+# go on may just be out of reach, and it waits ${alerts.rankLost.for} for those.
 - record: run:training_trouble:info
   expr: |-
     topk by (${run}) (1, group by (${run}, verdict, cause, state) (
@@ -38,13 +39,27 @@
       or on (${run}) run:training_incident:timestamp{verdict="diverged", ${wanted.lossNotFinite}, ${scope}}
       and on (${run}) (rank:training_lost:timestamp{${scope}} or run:training_broken:ranks{${scope}} or run:training_hung:state{${scope}})
 
-      or on (${run}) label_replace(
-        rank:training_first_lost:timestamp{cause!="vanished", ${scope}}
-        or on (${run}) rank:training_first_lost:timestamp{${scope}}
-        or on (${run}) rank:training_lost:timestamp{${scope}},
-        "verdict", "failed", "", ""
+      or on (${run}) (
+        label_replace(label_replace(
+          rank:training_failure:suspect{cause="hang", ${scope}}
+          or last_over_time(rank:training_blamed:timestamp{kind="hang", rank="", ${scope}}[${rules.longWindow}])
+            >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${scope}}),
+          "verdict", "stalled", "", ""
+        ), "cause", "hang", "", "")
+        and on (${run}) rank:training_lost:timestamp{${wanted.stalled}, ${scope}}
+        unless on (${run}) ALERTS{alertname="TrainingRankLost", alertstate="firing", ${scope}}
+        or on (${run}) label_replace(
+          rank:training_first_lost:timestamp{cause!="vanished", ${scope}}
+          or on (${run}) rank:training_first_lost:timestamp{${scope}}
+          or on (${run}) rank:training_lost:timestamp{${scope}},
+          "verdict", "failed", "", ""
+        )
       )
-      and on (${run}) (run:training_broken:ranks{${scope}} and run:training_broken:ranks{${scope}} offset ${halfWindow})
+      and on (${run}) run:training_broken:ranks{${scope}}
+      and on (${run}) (
+        run:training_broken:ranks{${scope}} offset ${halfWindow}
+        or last_over_time(rank:training_blamed:timestamp{kind="hang", ${scope}}[${rules.shortWindow}])
+      )
       unless on (${run}) (
         run:training_step_late:seconds{${scope}} < ${together}
         and on (${run}) time() - min by (${run}) (rank:training_lost:timestamp{${scope}}) < ${alerts.rankLost.for in seconds}
