@@ -441,7 +441,7 @@ groups:
               * on (cluster, namespace, run, slurm_job, rank) group_left (location) (
                 topk by (cluster, namespace, run, slurm_job, rank) (1, training_hotspot_ratio) ^ 0 or on (cluster, namespace, run, slurm_job, rank) group by (cluster, namespace, run, slurm_job, rank) (rank:training_state:live{scope=""})
               )
-              unless on (cluster, namespace, run, slurm_job) training_verdict{kind="hang"}
+              unless on (cluster, namespace, run, slurm_job) last_over_time(training_verdict{kind="hang"}[2m])
             )
           ))
 
@@ -483,15 +483,22 @@ groups:
 
       # The ranks that may have made the run fail, valued as those of a hang are. In order: those that the agent blames; those that
       # went first, with an error that no peer can cause; those that were stuck while the first went with one that a peer can;
-      # any that went first; and those that the lost ones waited for.
+      # any that went first; and those that the lost ones waited for. An agent's blame counts from when a rank has left, which
+      # under vmalert is two evaluations before it is lost.
       - record: rank:training_failure:suspect
         expr: |-
           max without (kind, state) (
             label_replace(
-              (rank:training_lost:timestamp{scope=""} or on (cluster, namespace, run, slurm_job, rank) rank:training_state:live{scope=""}) ^ 0
+              (
+                rank:training_lost:timestamp{scope=""}
+                or on (cluster, namespace, run, slurm_job, rank) rank:training_left:timestamp{scope=""}
+                or on (cluster, namespace, run, slurm_job, rank) rank:training_state:live{scope=""}
+              ) ^ 0
               * on (cluster, namespace, run, slurm_job, rank) group_left (kind, location) topk by (cluster, namespace, run, slurm_job, rank) (1,
                 last_over_time(rank:training_blamed:timestamp{rank!="", scope=""}[30m])
-                  >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""})
+                  >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (
+                    rank:training_lost:timestamp{scope=""} or on (cluster, namespace, run, slurm_job) rank:training_left:timestamp{scope=""}
+                  )
               ) ^ 0,
               "cause", "hang", "kind", "hang"
             )
@@ -625,14 +632,17 @@ groups:
             or on (cluster, namespace, run, slurm_job) group by (cluster, namespace, run, slurm_job) (pod:training_gpus:held{scope=""})
           )
 
-      # How many ranks on each node are running or lost.
+      # How many ranks on each node are running, have just left or are lost.
       - record: run:training_known:ranks
         expr: |-
-          count by (cluster, namespace, run, slurm_job, node) (rank:training_state:live{scope=""} or on (cluster, namespace, run, slurm_job, rank) rank:training_lost:timestamp{scope=""})
+          count by (cluster, namespace, run, slurm_job, node) (
+            rank:training_state:live{scope=""}
+            or on (cluster, namespace, run, slurm_job, rank) (rank:training_lost:timestamp{scope=""} or on (cluster, namespace, run, slurm_job, rank) rank:training_left:timestamp{scope=""})
+          )
 
       # What is wrong with a run. The first paragraph that holds wins. A hang or a divergence stays what it is when the ranks die
       # of it, until the run is back. A failure is a hang if the ranks' last words tell of one, however soon it timed out. It
-      # waits 60000ms for those words, unless an agent has told of a hang already. Ranks that only vanish while the steps
+      # waits 60000ms for those words, unless an agent has named a hang's culprit. Ranks that only vanish while the steps
       # go on may just be out of reach, and it waits 8m for those.
       - record: run:training_trouble:info
         expr: |-
@@ -658,12 +668,11 @@ groups:
 
             or on (cluster, namespace, run, slurm_job) (
               label_replace(label_replace(
-                rank:training_failure:suspect{cause="hang", scope=""}
+                rank:training_failure:suspect{cause="hang", muted_alerts!~".*TrainingStalled.*", scope=""}
                 or last_over_time(rank:training_blamed:timestamp{kind="hang", rank="", scope=""}[30m])
-                  >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""}),
+                  >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{muted_alerts!~".*TrainingStalled.*", scope=""}),
                 "verdict", "stalled", "", ""
               ), "cause", "hang", "", "")
-              and on (cluster, namespace, run, slurm_job) rank:training_lost:timestamp{muted_alerts!~".*TrainingStalled.*", scope=""}
               unless on (cluster, namespace, run, slurm_job) ALERTS{alertname="TrainingRankLost", alertstate="firing", scope=""}
               or on (cluster, namespace, run, slurm_job) label_replace(
                 rank:training_first_lost:timestamp{cause!="vanished", scope=""}
@@ -672,10 +681,11 @@ groups:
                 "verdict", "failed", "", ""
               )
             )
-            and on (cluster, namespace, run, slurm_job) run:training_broken:ranks{scope=""}
             and on (cluster, namespace, run, slurm_job) (
-              run:training_broken:ranks{scope=""} offset 60000ms
-              or last_over_time(rank:training_blamed:timestamp{kind="hang", scope=""}[2m])
+              run:training_broken:ranks{scope=""} and run:training_broken:ranks{scope=""} offset 60000ms
+              or rank:training_failure:suspect{cause="hang", scope=""}
+                and on (cluster, namespace, run, slurm_job) rank:training_blamed:timestamp{kind="hang", scope=""}
+                and on (cluster, namespace, run, slurm_job) rank:training_failed:timestamp{cause!~"SIG(TERM|INT|HUP|QUIT|USR[12])|KeyboardInterrupt|exit code 1(30|43)", scope=""}
             )
             unless on (cluster, namespace, run, slurm_job) (
               run:training_step_late:seconds{scope=""} < 60

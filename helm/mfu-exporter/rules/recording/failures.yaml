@@ -36,15 +36,22 @@
 
 # The ranks that may have made the run fail, valued as those of a hang are. In order: those that the agent blames; those that
 # went first, with an error that no peer can cause; those that were stuck while the first went with one that a peer can;
-# any that went first; and those that the lost ones waited for.
+# any that went first; and those that the lost ones waited for. An agent's blame counts from when a rank has left, which
+# under vmalert is two evaluations before it is lost.
 - record: rank:training_failure:suspect
   expr: |-
     max without (kind, state) (
       label_replace(
-        (rank:training_lost:timestamp{${scope}} or on (${rank}) rank:training_state:live{${scope}}) ^ 0
+        (
+          rank:training_lost:timestamp{${scope}}
+          or on (${rank}) rank:training_left:timestamp{${scope}}
+          or on (${rank}) rank:training_state:live{${scope}}
+        ) ^ 0
         * on (${rank}) group_left (kind, location) topk by (${rank}) (1,
           last_over_time(rank:training_blamed:timestamp{rank!="", ${scope}}[${rules.longWindow}])
-            >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${scope}})
+            >= on (${run}) group_left () min by (${run}) (
+              rank:training_lost:timestamp{${scope}} or on (${run}) rank:training_left:timestamp{${scope}}
+            )
         ) ^ 0,
         "cause", "hang", "kind", "hang"
       )

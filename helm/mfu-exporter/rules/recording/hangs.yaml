@@ -158,6 +158,6 @@
         * on (${rank}) group_left (location) (
           topk by (${rank}) (1, training_hotspot_ratio{${selector}}) ^ 0 or on (${rank}) group by (${rank}) (rank:training_state:live{${scope}})
         )
-        unless on (${run}) training_verdict{kind="hang", ${selector}}
+        unless on (${run}) last_over_time(training_verdict{kind="hang", ${selector}}[${rules.shortWindow}])
       )
     ))

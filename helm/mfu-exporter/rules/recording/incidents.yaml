@@ -8,14 +8,17 @@
       or on (${run}) group by (${run}) (pod:training_gpus:held{${scope}})
     )
 
-# How many ranks on each node are running or lost.
+# How many ranks on each node are running, have just left or are lost.
 - record: run:training_known:ranks
   expr: |-
-    count by (${run}, node) (rank:training_state:live{${scope}} or on (${rank}) rank:training_lost:timestamp{${scope}})
+    count by (${run}, node) (
+      rank:training_state:live{${scope}}
+      or on (${rank}) (rank:training_lost:timestamp{${scope}} or on (${rank}) rank:training_left:timestamp{${scope}})
+    )
 
 # What is wrong with a run. The first paragraph that holds wins. A hang or a divergence stays what it is when the ranks die
 # of it, until the run is back. A failure is a hang if the ranks' last words tell of one, however soon it timed out. It
-# waits ${halfWindow} for those words, unless an agent has told of a hang already. Ranks that only vanish while the steps
+# waits ${halfWindow} for those words, unless an agent has named a hang's culprit. Ranks that only vanish while the steps
 # go on may just be out of reach, and it waits ${alerts.rankLost.for} for those.
 - record: run:training_trouble:info
   expr: |-
@@ -41,12 +44,11 @@
 
       or on (${run}) (
         label_replace(label_replace(
-          rank:training_failure:suspect{cause="hang", ${scope}}
+          rank:training_failure:suspect{cause="hang", ${wanted.stalled}, ${scope}}
           or last_over_time(rank:training_blamed:timestamp{kind="hang", rank="", ${scope}}[${rules.longWindow}])
-            >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${scope}}),
+            >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${wanted.stalled}, ${scope}}),
           "verdict", "stalled", "", ""
         ), "cause", "hang", "", "")
-        and on (${run}) rank:training_lost:timestamp{${wanted.stalled}, ${scope}}
         unless on (${run}) ALERTS{alertname="TrainingRankLost", alertstate="firing", ${scope}}
         or on (${run}) label_replace(
           rank:training_first_lost:timestamp{cause!="vanished", ${scope}}
@@ -55,10 +57,11 @@
           "verdict", "failed", "", ""
         )
       )
-      and on (${run}) run:training_broken:ranks{${scope}}
       and on (${run}) (
-        run:training_broken:ranks{${scope}} offset ${halfWindow}
-        or last_over_time(rank:training_blamed:timestamp{kind="hang", ${scope}}[${rules.shortWindow}])
+        run:training_broken:ranks{${scope}} and run:training_broken:ranks{${scope}} offset ${halfWindow}
+        or rank:training_failure:suspect{cause="hang", ${scope}}
+          and on (${run}) rank:training_blamed:timestamp{kind="hang", ${scope}}
+          and on (${run}) rank:training_failed:timestamp{cause!~"${stops}", ${scope}}
       )
       unless on (${run}) (
         run:training_step_late:seconds{${scope}} < ${together}
