@@ -109,6 +109,33 @@ story("a hang of a job whose steps take 8 minutes", Sent("Stalled", (48, 51), on
 story("an early timeout of ranks that all wait", Sent("Stalled", (7.5, 10), NOBODY))(
     lambda run: Job(run, 2, "new").train(5).hang(None, 1).time_out(None)
 )
+story("an early timeout in a long evaluation, which is restarted at once")(
+    lambda run: (
+        Job(run, 2, "new")
+        .train(5)
+        .stay("eval", 5)
+        .hang(1, 1, state="eval")
+        .time_out(1)
+        .stay("starting", 2)
+        .train(5)
+        .finish()
+    )
+)
+for trained in (0.25, 0.5, 0.75, 1):
+    story(f"a crash {trained} minutes after a stall", Sent("RankLost", (14, 16), on(0, cause="ValueError")))(
+        lambda run, trained=trained: Job(run, 2, "new").train(5).hang(1, 1).train(trained).crash(0, "ValueError")
+    )
+story("a crash just after all ranks had waited", Sent("RankLost", (14, 16), on(0, cause="ValueError")))(
+    lambda run: Job(run, 2, "new").train(5).hang(None, 1).train(0.25).crash(0, "ValueError")
+)
+
+
+@story("an early timeout just after a move to other nodes", Sent("Stalled", (9, 11), {"rank": "1", "node": "n0"}))
+def _(run):
+    moved = Job(run, 2, "new", per_node=2, pod="moved").stay(None, 5.5).train(1).hang(1, 1).time_out(1)
+    return [Job(run, 2, "new").train(5), moved]
+
+
 story("a hang in an evaluation", Sent("Stalled", (7.5, 10), on(1, state="eval")))(
     lambda run: Job(run, 2, "new").train(5).hang(1, 10, state="eval").time_out(1)
 )

@@ -4,7 +4,7 @@
     group without (${notInAlert}, cause) (run:training_incident:timestamp{verdict="stalled", ${unmuted}, ${scope}})
     and on (${run}) (
       run:training_hung:state{${scope}}
-      or rank:training_lost:timestamp{${scope}} unless on (${run}) run:training_whole:timestamp{${scope}}
+      or time() - rank:training_lost:timestamp{${scope}} >= ${together} unless on (${run}) run:training_whole:timestamp{${scope}}
       or ALERTS{alertname="TrainingStalled", alertstate="firing", ${scope}}
     )
     unless on (${run}) min by (${run}) (changes(training_last_step_timestamp_seconds{${selector}}[${after}])) > 0

@@ -37,20 +37,21 @@
 # The ranks that may have made the run fail, valued as those of a hang are. In order: those that the agent blames; those that
 # went first, with an error that no peer can cause; those that were stuck while the first went with one that a peer can;
 # any that went first; and those that the lost ones waited for. An agent's blame counts from when a rank has left, which
-# under vmalert is two evaluations before it is lost.
+# under vmalert is two evaluations before it is lost. Blame for a failure overrules any that came before it.
 - record: rank:training_failure:suspect
   expr: |-
     max without (kind, state) (
       label_replace(
         (
           rank:training_lost:timestamp{${scope}}
-          or on (${rank}) rank:training_left:timestamp{${scope}}
+          or on (${rank}) topk by (${rank}) (1, rank:training_left:timestamp{${scope}})
           or on (${rank}) rank:training_state:live{${scope}}
         ) ^ 0
         * on (${rank}) group_left (kind, location) topk by (${rank}) (1,
           last_over_time(rank:training_blamed:timestamp{rank!="", ${scope}}[${rules.longWindow}])
-            >= on (${run}) group_left () min by (${run}) (
-              rank:training_lost:timestamp{${scope}} or on (${run}) rank:training_left:timestamp{${scope}}
+            >= on (${run}) group_left () max by (${run}) (
+              min by (${run}) (rank:training_lost:timestamp{${scope}} or on (${run}) rank:training_left:timestamp{${scope}})
+              or last_over_time(rank:training_blamed:timestamp{kind=~"failed|out_of_memory", ${scope}}[${rules.longWindow}])
             )
         ) ^ 0,
         "cause", "hang", "kind", "hang"
@@ -70,7 +71,8 @@
             unless on (${run}) (
               rank:training_first_lost:timestamp{cause!~"vanished|${peerErrors}", ${scope}}
               or rank:training_first_lost:timestamp{cause="vanished", ${scope}}
-                unless on (${rank}) last_over_time(rank:training_stuck:timestamp{${scope}}[${rules.window}])
+                unless on (${rank}) max_over_time(rank:training_stuck:timestamp{${scope}}[${rules.longWindow}]) + ${together}
+                  >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${scope}})
             ),
             "cause", "hang", "", ""
           )

@@ -13,7 +13,7 @@
   expr: |-
     count by (${run}, node) (
       rank:training_state:live{${scope}}
-      or on (${rank}) (rank:training_lost:timestamp{${scope}} or on (${rank}) rank:training_left:timestamp{${scope}})
+      or on (${rank}) (rank:training_lost:timestamp{${scope}} or on (${rank}) topk by (${rank}) (1, rank:training_left:timestamp{${scope}}))
     )
 
 # What is wrong with a run. The first paragraph that holds wins. A hang or a divergence stays what it is when the ranks die
@@ -46,7 +46,8 @@
         label_replace(label_replace(
           rank:training_failure:suspect{cause="hang", ${wanted.stalled}, ${scope}}
           or last_over_time(rank:training_blamed:timestamp{kind="hang", rank="", ${scope}}[${rules.longWindow}])
-            >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${wanted.stalled}, ${scope}}),
+            >= on (${run}) group_left () min by (${run}) (rank:training_lost:timestamp{${wanted.stalled}, ${scope}})
+            unless on (${run}) rank:training_failure:suspect{${scope}},
           "verdict", "stalled", "", ""
         ), "cause", "hang", "", "")
         unless on (${run}) ALERTS{alertname="TrainingRankLost", alertstate="firing", ${scope}}
@@ -59,9 +60,7 @@
       )
       and on (${run}) (
         run:training_broken:ranks{${scope}} and run:training_broken:ranks{${scope}} offset ${halfWindow}
-        or rank:training_failure:suspect{cause="hang", ${scope}}
-          and on (${run}) rank:training_blamed:timestamp{kind="hang", ${scope}}
-          and on (${run}) rank:training_failed:timestamp{cause!~"${stops}", ${scope}}
+        or rank:training_failure:suspect{cause="hang", ${scope}} and on (${run}) max_over_time(training_victim{${selector}}[${rules.shortWindow}])
       )
       unless on (${run}) (
         run:training_step_late:seconds{${scope}} < ${together}
