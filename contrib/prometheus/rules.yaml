@@ -70,16 +70,16 @@ groups:
           last_over_time(run:training_long_window:rate{scope=""}[30m]) and on (cluster, namespace, run, slurm_job) run:training_long_step:seconds{scope=""}
           or run:training_window:rate{scope=""}
 
-      # When a run last ended a step, by Prometheus's clock where the agent gives its own. While it evaluates or saves, no
+      # When a run last ended a step, by Prometheus's clock where rank 0 gives its own. While it evaluates or saves, no
       # step is due, so that is now.
       - record: run:training_progress:timestamp
         expr: |-
-          max by (cluster, namespace, run, slurm_job) (
-            training_last_step_timestamp_seconds
-              + (timestamp(training_alive_timestamp_seconds) - training_alive_timestamp_seconds)
-            or training_last_step_timestamp_seconds
-            or time() * (training_state{state=~"eval|checkpoint"} == 1)
+          time() * group by (cluster, namespace, run, slurm_job) (training_state{state=~"eval|checkpoint"} == 1)
+          or max by (cluster, namespace, run, slurm_job) (
+            training_last_step_timestamp_seconds{rank="0"}
+            + (timestamp(training_alive_timestamp_seconds{rank="0"}) - training_alive_timestamp_seconds{rank="0"})
           )
+          or max by (cluster, namespace, run, slurm_job) (training_last_step_timestamp_seconds)
 
       # The time since then. It goes on after a run has ended, as its rates do.
       - record: run:training_no_progress:seconds
@@ -297,14 +297,11 @@ groups:
       # How long ago a run's next step was due, if it may take twice as long as the mean, evaluation and checkpoints apart.
       - record: run:training_step_late:seconds
         expr: |-
-          max by (cluster, namespace, run, slurm_job) (
-            time() - training_last_step_timestamp_seconds
-            - 2 * (
-              training_step_duration_seconds_sum
-                - sum without (phase) (training_phase_seconds_total{phase=~"eval|checkpoint"})
-              or training_step_duration_seconds_sum
-            ) / (training_steps_total > 0)
-          )
+          time() - min by (cluster, namespace, run, slurm_job) (training_last_step_timestamp_seconds)
+          - 2 * sum by (cluster, namespace, run, slurm_job) (
+            max by (cluster, namespace, run, slurm_job) (training_step_duration_seconds_sum)
+            or -max by (cluster, namespace, run, slurm_job, phase) (training_phase_seconds_total{phase=~"eval|checkpoint"})
+          ) / min by (cluster, namespace, run, slurm_job) (training_steps_total > 0)
 
       # The ranks whose agent finds them stuck in their own work, if only in one scrape between two evaluations.
       - record: rank:training_stuck:timestamp
@@ -343,15 +340,15 @@ groups:
           time() * group by (cluster, namespace, run, slurm_job) (
             (
               training_quiet_seconds < 60
-              or training_planned_steps_left == 0 and on (cluster, namespace, run, slurm_job, rank) training_state{state="training"}
-              or (
-                rate(training_process_cpu_seconds_total{process="main"}[2m]) > 0.1
-                  and on (cluster, namespace, run, slurm_job, rank) training_state{state=~"eval|generate|reference|checkpoint"}
-                  unless on (cluster, namespace, run, slurm_job, rank) (training_collectives or training_finding_ratio{cause="hang"})
-                or rate(training_process_cpu_seconds_total{process="main"}[2m]) > 0.1 < 0.9
-                  and on (cluster, namespace, run, slurm_job, rank) training_finding_ratio{cause="hang"}
-              )
-              unless on (cluster, namespace, run, slurm_job, rank) (training_quiet_seconds or training_sync_waiting == 1)
+              or training_planned_steps_left == 0 unless on (cluster, namespace, run, slurm_job, rank) training_state{state!="training"} == 1
+              or rate(training_process_cpu_seconds_total{process="main"}[2m]) > 0.1
+                < on (cluster, namespace, run, slurm_job, rank) group_left () (
+                  0.9 * group by (cluster, namespace, run, slurm_job, rank) (training_finding_ratio{cause="hang"})
+                  or Inf * group by (cluster, namespace, run, slurm_job, rank) (
+                    training_state{state=~"eval|generate|reference|checkpoint"} unless on (cluster, namespace, run, slurm_job, rank) training_collectives
+                  )
+                )
+                unless on (cluster, namespace, run, slurm_job, rank) (training_quiet_seconds or training_sync_waiting == 1)
             )
             unless ignoring (process) changes(training_steps_total[60000ms]) > 0
             or rank:training_stuck:timestamp{scope=""} and on (cluster, namespace, run, slurm_job) (
@@ -392,12 +389,12 @@ groups:
             and on (cluster, namespace, run, slurm_job) training_verdict{kind="hang"} offset 60000ms
 
             or on (cluster, namespace, run, slurm_job) rank:training_state:live{state="training", scope=""}
-            and on (cluster, namespace, run, slurm_job, rank) training_state{state="training"}
             and on (cluster, namespace, run, slurm_job, rank) (
               rank:training_waiting:timestamp{scope=""} and rank:training_waiting:timestamp{scope=""} offset 60000ms
               or rank:training_stuck:timestamp{scope=""} and rank:training_stuck:timestamp{scope=""} offset 60000ms
                 unless on (cluster, namespace, run, slurm_job, rank) rate(training_process_cpu_seconds_total{process="main"}[2m]) >= 0.9
             )
+            and on (cluster, namespace, run, slurm_job, rank) training_state{state="training"}
             and on (cluster, namespace, run, slurm_job) run:training_step_late:seconds{scope=""} > 60
             unless on (cluster, namespace, run, slurm_job) (training_quiet_seconds unless on (cluster, namespace, run, slurm_job) rank:training_lost:timestamp{scope=""})
             unless on (cluster, namespace, run, slurm_job) (run:training_working:timestamp{scope=""} or training_state{state!~"training|idle|finished|failed"})
@@ -484,20 +481,21 @@ groups:
       # The ranks that may have made the run fail, valued as those of a hang are. In order: those that the agent blames; those that
       # went first, with an error that no peer can cause; those that were stuck while the first went with one that a peer can;
       # any that went first; and those that the lost ones waited for. An agent's blame counts from when a rank has left, which
-      # under vmalert is two evaluations before it is lost.
+      # under vmalert is two evaluations before it is lost. Blame for a failure overrules any that came before it.
       - record: rank:training_failure:suspect
         expr: |-
           max without (kind, state) (
             label_replace(
               (
                 rank:training_lost:timestamp{scope=""}
-                or on (cluster, namespace, run, slurm_job, rank) rank:training_left:timestamp{scope=""}
+                or on (cluster, namespace, run, slurm_job, rank) topk by (cluster, namespace, run, slurm_job, rank) (1, rank:training_left:timestamp{scope=""})
                 or on (cluster, namespace, run, slurm_job, rank) rank:training_state:live{scope=""}
               ) ^ 0
               * on (cluster, namespace, run, slurm_job, rank) group_left (kind, location) topk by (cluster, namespace, run, slurm_job, rank) (1,
                 last_over_time(rank:training_blamed:timestamp{rank!="", scope=""}[30m])
-                  >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (
-                    rank:training_lost:timestamp{scope=""} or on (cluster, namespace, run, slurm_job) rank:training_left:timestamp{scope=""}
+                  >= on (cluster, namespace, run, slurm_job) group_left () max by (cluster, namespace, run, slurm_job) (
+                    min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""} or on (cluster, namespace, run, slurm_job) rank:training_left:timestamp{scope=""})
+                    or last_over_time(rank:training_blamed:timestamp{kind=~"failed|out_of_memory", scope=""}[30m])
                   )
               ) ^ 0,
               "cause", "hang", "kind", "hang"
@@ -517,7 +515,8 @@ groups:
                   unless on (cluster, namespace, run, slurm_job) (
                     rank:training_first_lost:timestamp{cause!~"vanished|RuntimeError|Dist.*Error|SIGABRT", scope=""}
                     or rank:training_first_lost:timestamp{cause="vanished", scope=""}
-                      unless on (cluster, namespace, run, slurm_job, rank) last_over_time(rank:training_stuck:timestamp{scope=""}[5m])
+                      unless on (cluster, namespace, run, slurm_job, rank) max_over_time(rank:training_stuck:timestamp{scope=""}[30m]) + 60
+                        >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{scope=""})
                   ),
                   "cause", "hang", "", ""
                 )
@@ -611,9 +610,9 @@ groups:
           time() * group by (cluster, namespace, run, slurm_job) (
             training_verdict{kind="diverged"}
             or (
-              training_loss
-                unless abs(min_over_time(training_loss[2m])) < Inf
-                unless abs(max_over_time(training_loss[2m])) < Inf
+              (abs(min_over_time(training_loss[2m])) < bool Inf) == 0
+                and (abs(max_over_time(training_loss[2m])) < bool Inf) == 0
+                and training_loss
               or training_steps_total{rank="0"} > 0
                 unless on () vector(0) / 0
                 and on (cluster, namespace, run, slurm_job) (last_over_time(run:training_finite_loss:ranks{scope=""}[7200s]) or run:training_diverged:timestamp{scope=""})
@@ -637,7 +636,7 @@ groups:
         expr: |-
           count by (cluster, namespace, run, slurm_job, node) (
             rank:training_state:live{scope=""}
-            or on (cluster, namespace, run, slurm_job, rank) (rank:training_lost:timestamp{scope=""} or on (cluster, namespace, run, slurm_job, rank) rank:training_left:timestamp{scope=""})
+            or on (cluster, namespace, run, slurm_job, rank) (rank:training_lost:timestamp{scope=""} or on (cluster, namespace, run, slurm_job, rank) topk by (cluster, namespace, run, slurm_job, rank) (1, rank:training_left:timestamp{scope=""}))
           )
 
       # What is wrong with a run. The first paragraph that holds wins. A hang or a divergence stays what it is when the ranks die
@@ -670,7 +669,8 @@ groups:
               label_replace(label_replace(
                 rank:training_failure:suspect{cause="hang", muted_alerts!~".*TrainingStalled.*", scope=""}
                 or last_over_time(rank:training_blamed:timestamp{kind="hang", rank="", scope=""}[30m])
-                  >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{muted_alerts!~".*TrainingStalled.*", scope=""}),
+                  >= on (cluster, namespace, run, slurm_job) group_left () min by (cluster, namespace, run, slurm_job) (rank:training_lost:timestamp{muted_alerts!~".*TrainingStalled.*", scope=""})
+                  unless on (cluster, namespace, run, slurm_job) rank:training_failure:suspect{scope=""},
                 "verdict", "stalled", "", ""
               ), "cause", "hang", "", "")
               unless on (cluster, namespace, run, slurm_job) ALERTS{alertname="TrainingRankLost", alertstate="firing", scope=""}
@@ -683,9 +683,7 @@ groups:
             )
             and on (cluster, namespace, run, slurm_job) (
               run:training_broken:ranks{scope=""} and run:training_broken:ranks{scope=""} offset 60000ms
-              or rank:training_failure:suspect{cause="hang", scope=""}
-                and on (cluster, namespace, run, slurm_job) rank:training_blamed:timestamp{kind="hang", scope=""}
-                and on (cluster, namespace, run, slurm_job) rank:training_failed:timestamp{cause!~"SIG(TERM|INT|HUP|QUIT|USR[12])|KeyboardInterrupt|exit code 1(30|43)", scope=""}
+              or rank:training_failure:suspect{cause="hang", scope=""} and on (cluster, namespace, run, slurm_job) max_over_time(training_victim[2m])
             )
             unless on (cluster, namespace, run, slurm_job) (
               run:training_step_late:seconds{scope=""} < 60
@@ -1195,7 +1193,7 @@ groups:
           group without (verdict, cause) (run:training_incident:timestamp{verdict="stalled", muted_alerts!~".*TrainingStalled.*", scope=""})
           and on (cluster, namespace, run, slurm_job) (
             run:training_hung:state{scope=""}
-            or rank:training_lost:timestamp{scope=""} unless on (cluster, namespace, run, slurm_job) run:training_whole:timestamp{scope=""}
+            or time() - rank:training_lost:timestamp{scope=""} >= 60 unless on (cluster, namespace, run, slurm_job) run:training_whole:timestamp{scope=""}
             or ALERTS{alertname="TrainingStalled", alertstate="firing", scope=""}
           )
           unless on (cluster, namespace, run, slurm_job) min by (cluster, namespace, run, slurm_job) (changes(training_last_step_timestamp_seconds[3m])) > 0
@@ -1373,13 +1371,16 @@ groups:
 
       # ---- Where a run's time went ----
 
-      # The share of the time in each phase, by the name of its part. A counter does not say which of forward and backward
-      # held a wait, so they are one part.
+      # For the runs whose agent exports no ledger, the share of the time in each phase, by the name of its part. A counter
+      # does not say which of forward and backward held a wait, so they are one part.
       - record: run:training_phase:ratio
         expr: |-
           sum by (cluster, namespace, run, slurm_job, part) (
             label_replace(
-              label_replace(run:training_work:rate{of="seconds", scope=""}, "part", "$1", "phase", "(.+)"),
+              label_replace(
+                run:training_work:rate{of="seconds", scope=""} unless on (cluster, namespace, run, slurm_job) training_ledger_ratio{rank="0"},
+                "part", "$1", "phase", "(.+)"
+              ),
               "part", "compute", "phase", "forward|backward"
             )
           )

@@ -14,14 +14,11 @@
 # How long ago a run's next step was due, if it may take twice as long as the mean, evaluation and checkpoints apart.
 - record: run:training_step_late:seconds
   expr: |-
-    max by (${run}) (
-      time() - training_last_step_timestamp_seconds{${selector}}
-      - 2 * (
-        training_step_duration_seconds_sum{${selector}}
-          - sum without (phase) (training_phase_seconds_total{phase=~"eval|checkpoint", ${selector}})
-        or training_step_duration_seconds_sum{${selector}}
-      ) / (training_steps_total{${selector}} > 0)
-    )
+    time() - min by (${run}) (training_last_step_timestamp_seconds{${selector}})
+    - 2 * sum by (${run}) (
+      max by (${run}) (training_step_duration_seconds_sum{${selector}})
+      or -max by (${run}, phase) (training_phase_seconds_total{phase=~"eval|checkpoint", ${selector}})
+    ) / min by (${run}) (training_steps_total{${selector}} > 0)
 
 # The ranks whose agent finds them stuck in their own work, if only in one scrape between two evaluations.
 - record: rank:training_stuck:timestamp
@@ -60,15 +57,15 @@
     time() * group by (${run}) (
       (
         training_quiet_seconds{${selector}} < ${together}
-        or training_planned_steps_left{${selector}} == 0 and on (${rank}) training_state{state="training", ${selector}}
-        or (
-          rate(training_process_cpu_seconds_total{process="main", ${selector}}[${rules.shortWindow}]) > 0.1
-            and on (${rank}) training_state{state=~"eval|generate|reference|checkpoint", ${selector}}
-            unless on (${rank}) (training_collectives{${selector}} or training_finding_ratio{cause="hang", ${selector}})
-          or rate(training_process_cpu_seconds_total{process="main", ${selector}}[${rules.shortWindow}]) > 0.1 < 0.9
-            and on (${rank}) training_finding_ratio{cause="hang", ${selector}}
-        )
-        unless on (${rank}) (training_quiet_seconds{${selector}} or training_sync_waiting{${selector}} == 1)
+        or training_planned_steps_left{${selector}} == 0 unless on (${rank}) training_state{state!="training", ${selector}} == 1
+        or rate(training_process_cpu_seconds_total{process="main", ${selector}}[${rules.shortWindow}]) > 0.1
+          < on (${rank}) group_left () (
+            0.9 * group by (${rank}) (training_finding_ratio{cause="hang", ${selector}})
+            or Inf * group by (${rank}) (
+              training_state{state=~"eval|generate|reference|checkpoint", ${selector}} unless on (${rank}) training_collectives{${selector}}
+            )
+          )
+          unless on (${rank}) (training_quiet_seconds{${selector}} or training_sync_waiting{${selector}} == 1)
       )
       unless ignoring (process) changes(training_steps_total{${selector}}[${halfWindow}]) > 0
       or rank:training_stuck:timestamp{${scope}} and on (${run}) (
@@ -109,12 +106,12 @@
       and on (${run}) training_verdict{kind="hang", ${selector}} offset ${halfWindow}
 
       or on (${run}) rank:training_state:live{state="training", ${scope}}
-      and on (${rank}) training_state{state="training", ${selector}}
       and on (${rank}) (
         rank:training_waiting:timestamp{${scope}} and rank:training_waiting:timestamp{${scope}} offset ${halfWindow}
         or rank:training_stuck:timestamp{${scope}} and rank:training_stuck:timestamp{${scope}} offset ${halfWindow}
           unless on (${rank}) rate(training_process_cpu_seconds_total{process="main", ${selector}}[${rules.shortWindow}]) >= 0.9
       )
+      and on (${rank}) training_state{state="training", ${selector}}
       and on (${run}) run:training_step_late:seconds{${scope}} > ${together}
       unless on (${run}) (training_quiet_seconds{${selector}} unless on (${run}) rank:training_lost:timestamp{${scope}})
       unless on (${run}) (run:training_working:timestamp{${scope}} or training_state{state!~"training|idle|finished|failed", ${selector}})

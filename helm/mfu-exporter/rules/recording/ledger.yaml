@@ -1,12 +1,15 @@
 # ---- Where a run's time went ----
 
-# The share of the time in each phase, by the name of its part. A counter does not say which of forward and backward
-# held a wait, so they are one part.
+# For the runs whose agent exports no ledger, the share of the time in each phase, by the name of its part. A counter
+# does not say which of forward and backward held a wait, so they are one part.
 - record: run:training_phase:ratio
   expr: |-
     sum by (${run}, part) (
       label_replace(
-        label_replace(run:training_work:rate{of="seconds", ${scope}}, "part", "$1", "phase", "(.+)"),
+        label_replace(
+          run:training_work:rate{of="seconds", ${scope}} unless on (${run}) training_ledger_ratio{rank="0", ${selector}},
+          "part", "$1", "phase", "(.+)"
+        ),
         "part", "compute", "phase", "forward|backward"
       )
     )

@@ -12,9 +12,9 @@
     time() * group by (${run}) (
       training_verdict{kind="diverged", ${selector}}
       or (
-        training_loss{${selector}}
-          unless abs(min_over_time(training_loss{${selector}}[${rules.shortWindow}])) < Inf
-          unless abs(max_over_time(training_loss{${selector}}[${rules.shortWindow}])) < Inf
+        (abs(min_over_time(training_loss{${selector}}[${rules.shortWindow}])) < bool Inf) == 0
+          and (abs(max_over_time(training_loss{${selector}}[${rules.shortWindow}])) < bool Inf) == 0
+          and training_loss{${selector}}
         or training_steps_total{rank="0", ${selector}} > 0
           unless on () vector(0) / 0
           and on (${run}) (last_over_time(run:training_finite_loss:ranks{${scope}}[${memory}]) or run:training_diverged:timestamp{${scope}})

@@ -32,16 +32,16 @@
     last_over_time(run:training_long_window:rate{${scope}}[${rules.longWindow}]) and on (${run}) run:training_long_step:seconds{${scope}}
     or run:training_window:rate{${scope}}
 
-# When a run last ended a step, by Prometheus's clock where the agent gives its own. While it evaluates or saves, no
+# When a run last ended a step, by Prometheus's clock where rank 0 gives its own. While it evaluates or saves, no
 # step is due, so that is now.
 - record: run:training_progress:timestamp
   expr: |-
-    max by (${run}) (
-      training_last_step_timestamp_seconds{${selector}}
-        + (timestamp(training_alive_timestamp_seconds{${selector}}) - training_alive_timestamp_seconds{${selector}})
-      or training_last_step_timestamp_seconds{${selector}}
-      or time() * (training_state{state=~"eval|checkpoint", ${selector}} == 1)
+    time() * group by (${run}) (training_state{state=~"eval|checkpoint", ${selector}} == 1)
+    or max by (${run}) (
+      training_last_step_timestamp_seconds{rank="0", ${selector}}
+      + (timestamp(training_alive_timestamp_seconds{rank="0", ${selector}}) - training_alive_timestamp_seconds{rank="0", ${selector}})
     )
+    or max by (${run}) (training_last_step_timestamp_seconds{${selector}})
 
 # The time since then. It goes on after a run has ended, as its rates do.
 - record: run:training_no_progress:seconds
