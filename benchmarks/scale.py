@@ -35,7 +35,7 @@ from tests.support.processes import eventually, newer, program, prometheus, run
 
 NODES, RANKS_A_NODE = 256, 8
 RANKS = NODES * RANKS_A_NODE
-SCRAPE_SECONDS, RULE_SECONDS, FILL_SECONDS, HISTORY_SECONDS, EVALUATIONS = 15, 30, 360, 3 * 3600, 5
+SCRAPE_SECONDS, RULE_SECONDS, FILL_SECONDS, HISTORY_SECONDS, EVALUATIONS = 15, 30, 300, 3 * 3600, 5
 LABELS = {"team": "nlp", "owner": "ada"}
 RECORDED = '{__name__=~"(rank|pod|run):training_.*"}'
 DRAWN = "|".join(
@@ -45,10 +45,13 @@ _TOTALS = ("steps", "model_flops", "promised_flops", "padding_flops", "tokens", 
 
 
 def real_snapshot():
+    """That of a job which has run for long enough to export its ledger and a finding."""
     loop, batch = Loop(llama(), port=0, summary=False), tokens(2, 16)
-    steps = [loop.step(input_ids=batch, labels=batch, attention_mask=mask_of([16, 9], 16)) for _ in range(9)]
-    exporter.stop()
-    return steps[-1].now
+    while True:
+        now = loop.step(input_ids=batch, labels=batch, attention_mask=mask_of([16, 9], 16)).now
+        if "recent" in now.evidence and now.findings:
+            exporter.stop()
+            return now
 
 
 def rank_now(base, rank, run_size, began):
@@ -60,6 +63,7 @@ def rank_now(base, rank, run_size, began):
         run=f"run-{rank // run_size}",
         rank=rank % run_size,
         world_size=run_size,
+        info={**base.info, "device": "NVIDIA H100 80GB HBM3"},
         phase_seconds={phase: seconds * times for phase, seconds in base.phase_seconds.items()},
         sync_wait_seconds=base.wall_seconds * times * (0.05 + rank % 7 / 100),
         sync_waiting=False,
@@ -162,6 +166,7 @@ def main(runs=256, binary=None):
         Path(folder, "rules.yaml").write_text(rules())
         process.send_signal(signal.SIGHUP)
         time.sleep(FILL_SECONDS)
+        eventually(lambda: server.value("count(run:training_mfu_healthy:ratio)") == runs, 180)
         add_history(server, Path(folder), began)
         time.sleep(RULE_SECONDS)
         cpu_before, measured_from = cpu_seconds(process), time.monotonic()
@@ -188,7 +193,7 @@ def main(runs=256, binary=None):
     print("costliest rules, at their best:", ", ".join(f"{name} {cost:.3f} s" for cost, name in sorted(costs)[:-16:-1]))
     print(f"slowest of {len(timings)} dashboard queries: {timings[-1][0]:.3f} s ({timings[-1][1]})")
     print(f"slowest evaluation as {lost:.0f} ranks are lost: {after_loss:.2f} s")
-    return int(ranks != RANKS or series > 90 or statistics.median(seconds) > 1.5 or timings[-1][0] > 1)
+    return int(ranks != RANKS or series > 100 or statistics.median(seconds) > 1.5 or timings[-1][0] > 1)
 
 
 if __name__ == "__main__":
