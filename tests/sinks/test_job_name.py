@@ -99,7 +99,8 @@ def labels_served(**options):
     return state.labels["run"], state.labels.get("spans")
 
 
-def test_only_the_metrics_have_that_name_and_a_pod_is_left_to_prometheus(monkeypatch):
+def test_only_the_metrics_have_that_name_and_a_pod_is_left_to_prometheus(monkeypatch, tmp_path):
+    monkeypatch.setenv("PWD", str(tmp_path))  # or pytest's other worker is this one's twin, and may hold the name
     name, spans = labels_served()
     assert (name != "default", spans) == (True, None)
     assert labels_served() == (name, None)
