@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from time import perf_counter, time
 from typing import Any
 
 from ..core.divergence import Divergence
@@ -48,6 +49,7 @@ class RunTotals:
         self._is_new_window, self._trainings = True, 0
         self._warm_up: dict[str, float] | None = None  # the tally before the first steady step
         self._waits = Waits()  # since then
+        self._tallied_at: float | None = None
         self.steps_taken = 0  # incomplete ones too
         self.divergence: Divergence | None = None  # a LossJudge replaces it, on the training thread
 
@@ -121,6 +123,7 @@ class RunTotals:
             self._warm_up = self._tally()
         if self._warm_up is not None:
             self._waits.add(group.waits)
+        self._tallied_at = time() - perf_counter() + group.end - group.steps[-1].clock_offset
         seconds = sum(group.durations)
         charged_seconds = min(seconds, self._usual_step_seconds) if kind is StepKind.PROFILED else seconds
         for duration in group.durations:
@@ -192,6 +195,7 @@ class RunTotals:
             "step_counts": tuple(self._step_counts),
             "wall_seconds": sum(self._phase_seconds.values()),
             "tallies": {"all": self._tally()} | ({} if self._warm_up is None else {"warm_up": self._warm_up}),
+            "tallied_at": self._tallied_at,
             # They appear with the FLOP counters, or a rate of them would cover a step that a rate of those misses.
             "phase_seconds": dict(self._phase_seconds) if any(self._step_counts) else {},
         }

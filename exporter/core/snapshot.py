@@ -102,6 +102,7 @@ class Snapshot:
     # For the record, and their layout may change too. The tallies are of "all" steps, and of those of the "warm_up".
     run_number: int = 0  # 0 for the process's own run, and from 1 for those of `exporter.run()`
     tallies: Mapping[str, Mapping[str, float]] = _live(default_factory=dict)
+    tallied_at: float | None = None  # when the device ended their last step, which the host may be steps ahead of
 
     mfu_floor: float | None = _live()  # the option of that name
 

@@ -56,7 +56,7 @@ def setup_of(snapshot: Snapshot, timestamp: float) -> Setup:
 def interval_of(snapshot: Snapshot) -> Interval:
     if not snapshot.steps or "all" not in snapshot.tallies:
         return Interval(timestamp=round(snapshot.failure_timestamp or time.time(), 3))
-    timestamp = round(snapshot.last_step_timestamp or time.time(), 3)
+    timestamp = round(snapshot.tallied_at or time.time(), 3)
     return Interval(timestamp=timestamp, loss=_stored_loss(snapshot.loss), **_shortened(snapshot.tallies["all"]))
 
 

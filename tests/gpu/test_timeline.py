@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import exporter
+from exporter.core.snapshot_rows import began_at
 from exporter.recording import active
 from exporter.recording.timing import sampling, timeline
 from tests.support.cuda_sim import controls
@@ -42,6 +43,19 @@ def test_steps_take_the_time_that_the_device_ran_them(either_way):
     assert last.step_seconds == pytest.approx(0.1, rel=0.05)
     assert last.loss is not None
     assert last.phase_seconds["backward"] == pytest.approx(2.0, rel=0.1)
+
+
+def test_the_totals_are_dated_when_the_device_ended_their_last_step():
+    job, agent = started(0.5)
+    torch.cuda.synchronize()
+    job.train()
+    first = agent.snapshot()
+    job.train(4)  # so the host is seconds ahead
+    ahead = agent.snapshot()
+    last = settled(agent)
+    assert 0 < first.steps <= ahead.steps < last.steps
+    assert began_at(first) == pytest.approx(began_at(last), abs=0.2)
+    assert began_at(ahead) == pytest.approx(began_at(last), abs=0.2)
 
 
 @pytest.mark.parametrize(("fetch_seconds", "idle_seconds"), [(0.02, 0), (0.4, 0.3)])

@@ -161,7 +161,7 @@ def test_the_worst_day_has_a_row_every_ten_seconds_and_is_under_8_mb(tmp_path, m
         tally |= {"steps": 3 * tick, "tokens": 32771.0 * tick, "padding_tokens": 9001.0 * tick, "samples": 24.0 * tick}
         tally["new_trainings"] = 9
         evidence = {"slowdown": slowdown(location=f"some/long/path/to/train.py:{tick} upload"), "sampled": sampled}
-        snapshot = replace(blank, steps=3 * tick, tallies={"all": tally}, last_step_timestamp=now, evidence=evidence)
+        snapshot = replace(blank, steps=3 * tick, tallies={"all": tally}, tallied_at=now, evidence=evidence)
         memory = {"used_bytes": 10**12 - tick % 7 * 10**10, "limit_bytes": 10**12}
         snapshot = replace(snapshot, loss=-1.23456789e-5, host_memory=memory, divergence=DIVERGENCE | {"step": tick})
         file = file or rank_file.RankFile(tmp_path, snapshot, Settings())
