@@ -58,6 +58,7 @@ def train(seed, device, seconds):
 
     if seconds <= QUICK_SECONDS:
         watcher.SAMPLE_SECONDS = 0.005  # so that seconds give as many samples as minutes would
+    gc.disable()  # a collection that Python makes unasked is in the ledger, and in none of the job's timers
     chance, model = random.Random(seed), Slow(8, 8).to(device)
     fetch_seconds, upload_seconds, save_seconds = (chance.uniform(0.02, 0.06) for _ in range(3))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
