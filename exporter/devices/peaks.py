@@ -119,8 +119,8 @@ def _behind_vgpu(model: str) -> str:
     return card if int(vgpu["gigabytes"]) == gigabytes and not vgpu["mig"] else model
 
 
-def table_peak(name: str, dtype: str | None = None, sm_count: int | None = None, architecture: str = "") -> Peak | None:
-    """Without `dtype`, the bf16 figure, or fp16 where the card has none."""
+def _look_up(name: str, sm_count: int | None, architecture: str) -> tuple[dict[str, str], float] | None:
+    """The device's row, and how much of that card it is."""
     model = _behind_vgpu(_normalised(name))
     if model in _GENERIC_NAMES or model.startswith("MI300X "):  # the longer names are also given to an MI308X
         model = _BY_ARCHITECTURE.get((architecture, sm_count or 0), model)
@@ -129,11 +129,24 @@ def table_peak(name: str, dtype: str | None = None, sm_count: int | None = None,
     row = next(
         (row for row in _rows() if re.fullmatch(row["names"], model) or _normalised(row["device"]) == model), None
     )
-    if row is None:
+    if row is None or (share := _share(row, mig, sm_count)) is None:
         return None
+    return row, share
+
+
+def whole_card(name: str, sm_count: int | None = None) -> str | None:
+    """The table's own name for a device. None for a slice of a card."""
+    found = _look_up(name, sm_count, "")
+    return found[0]["device"] if found is not None and found[1] == 1 else None
+
+
+def table_peak(name: str, dtype: str | None = None, sm_count: int | None = None, architecture: str = "") -> Peak | None:
+    """Without `dtype`, the bf16 figure, or fp16 where the card has none."""
+    if (found := _look_up(name, sm_count, architecture)) is None:
+        return None
+    row, share = found
     dtype = dtype or ("bf16" if row["bf16"] else "fp16")
-    share = _share(row, mig, sm_count)
-    if not row[dtype] or share is None:
+    if not row[dtype]:
         return None
     return Peak(float(row[dtype] + "e12") * share, dtype, "unconfirmed" if row["confidence"] == "low" else "table")
 
