@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..core.records import ParallelLayout
-from ..flops.cost import ALL_PAIRS, CostModel, Pattern, Term, Unit, merged
+from ..flops.cost import ALL_PAIRS, CostModel, Matrix, Pattern, Term, Unit, merged
 from .interface import (
     Adapter,
     Args,
@@ -98,6 +99,11 @@ def _pattern(config: Any, layer: Any) -> Pattern:
     return Pattern(causal, config.window_size[0] + 1 if slides else None)
 
 
+def _by_hidden(config: Any, columns: int, rows: float = 1) -> tuple[tuple[Matrix, float], ...]:
+    """Megatron joins the weights that share an input, so those of a block are taken for one matrix."""
+    return ((Matrix(config.hidden_size, max(1, columns), rows), 1),)
+
+
 def _layer_terms(config: Any, layer: Any, place: int) -> Iterator[Term]:
     """`place` counts from the first layer of this part of the model."""
     is_whole = config.recompute_granularity == "full" and (
@@ -106,7 +112,9 @@ def _layer_terms(config: Any, layer: Any, place: int) -> Iterator[Term]:
     chosen = config.recompute_modules if config.recompute_granularity == "selective" else ()
 
     def term(macs: int, *names: str, unit: Unit = "token", pattern: Pattern = ALL_PAIRS) -> Term:
-        return Term(unit, 6 * macs, 2 * macs * (is_whole or any(name in chosen for name in names)), pattern=pattern)
+        recomputed = 2 * macs * (is_whole or any(name in chosen for name in names))
+        matrices = _by_hidden(config, macs // config.hidden_size) if unit == "token" else ()
+        return Term(unit, 6 * macs, recomputed, pattern=pattern, matrices=matrices)
 
     weights, up, pair = _attention(config)
     yield from (term(weights - up), term(up, "mla_up_proj"))
@@ -114,7 +122,9 @@ def _layer_terms(config: Any, layer: Any, place: int) -> Iterator[Term]:
     per_unit = config.hidden_size * (2 + config.gated_linear_unit)
     if hasattr(layer.mlp, "router"):
         router = config.hidden_size * config.num_moe_experts
-        yield term(router + per_unit * config.moe_ffn_hidden_size * config.moe_router_topk, "moe")
+        expert = per_unit * config.moe_ffn_hidden_size
+        each = _by_hidden(config, expert // config.hidden_size, config.moe_router_topk / config.num_moe_experts)
+        yield replace(term(router + expert * config.moe_router_topk, "moe"), matrices=each)
         yield term(per_unit * (config.moe_shared_expert_intermediate_size or 0), "moe", "shared_experts")
     else:
         yield term(per_unit * config.ffn_hidden_size, "mlp")
@@ -138,7 +148,8 @@ def _formula(model: Any) -> CostModel | None:
     if model.post_process:
         head = model.output_layer  # a critic's is a plain linear layer
         outputs = getattr(head, "output_size", None) or head.out_features
-        terms.append(Term("logit", 6 * config.hidden_size * outputs * (1 + (config.mtp_num_layers or 0))))
+        flops = 6 * config.hidden_size * outputs * (1 + (config.mtp_num_layers or 0))
+        terms.append(Term("logit", flops, matrices=_by_hidden(config, outputs)))
     return CostModel(merged(terms), "formula", model.pre_process * model.vocab_size * config.hidden_size, int(core))
 
 

@@ -1,7 +1,9 @@
 """The cost model: FLOPs per token, per attention pair and per sample, applied to a batch."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import mul
 from typing import Literal, NamedTuple
@@ -59,6 +61,22 @@ class Pattern:
 ALL_PAIRS, CAUSAL = Pattern(), Pattern(causal=True)
 
 
+class Matrix(NamedTuple):
+    """A weight as its products meet it. A convolution's `inner` is its input channels times its `kernel`."""
+
+    inner: int
+    columns: int
+    rows: float = 1  # for one unit. An expert has its share of the tokens
+    passes: float = 3  # the forward's product, and one for each gradient
+    kernel: int = 1
+
+    @classmethod
+    def of(cls, shape: Sequence[int], rows: float, gradients: float) -> "Matrix":
+        """For a linear layer's weight or a convolution's. Rounding lets the many experts of a model be one."""
+        kernel = math.prod(shape[2:])
+        return cls(math.prod(shape[1:]), shape[0], float(f"{rows:.2g}"), round(1 + gradients), kernel)
+
+
 @dataclass(frozen=True)
 class Term:
     """Products that grow with one unit of one stream."""
@@ -70,6 +88,8 @@ class Term:
     keys: str | None = None  # the other stream of cross attention
     pattern: Pattern = ALL_PAIRS
     skips_padding: bool = False  # it runs on the real tokens alone
+    # The weights that it multiplies by, as far as they are known, each with its share of `flops`.
+    matrices: tuple[tuple[Matrix, float], ...] = field(default=(), compare=False)
 
     def scaled(self, factor: float) -> "Term":
         return replace(self, flops=self.flops * factor, recomputed=self.recomputed * factor)
@@ -154,12 +174,19 @@ ZERO_COST = CostModel((), SOURCES[0])  # a lookup or a norm that is called on it
 
 def merged(terms: Iterable[Term]) -> tuple[Term, ...]:
     """Sums the terms that grow alike, so that pricing a batch does not depend on the model's depth."""
-    sums: dict[tuple[Unit, str, str | None, Pattern, bool], list[float]] = {}
+    alike: dict[object, list[Term]] = defaultdict(list)
     for term in terms:
-        total = sums.setdefault((term.unit, term.stream, term.keys, term.pattern, term.skips_padding), [0, 0])
-        total[0] += term.flops
-        total[1] += term.recomputed
-    return tuple(Term(key[0], flops, again, *key[1:]) for key, (flops, again) in sums.items() if flops or again)
+        alike[term.unit, term.stream, term.keys, term.pattern, term.skips_padding].append(term)
+    return tuple(total for total in map(_summed, alike.values()) if total.flops or total.recomputed)
+
+
+def _summed(terms: list[Term]) -> Term:
+    flops, recomputed = sum(term.flops for term in terms), sum(term.recomputed for term in terms)
+    shares: dict[Matrix, float] = defaultdict(float)
+    for term in terms:
+        for matrix, share in term.matrices if term.flops else ():
+            shares[matrix] += share * term.flops / flops
+    return replace(terms[0], flops=flops, recomputed=recomputed, matrices=tuple(shares.items()))
 
 
 def text_batch(lengths: Sequence[int]) -> Batch:

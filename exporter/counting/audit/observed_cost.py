@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
-from ...flops.cost import DECODER, MEDIA, TEXT, Term, merged
+from ...flops.cost import DECODER, MEDIA, TEXT, Matrix, Term, merged
 from ..products.attention_masks import AttentionClue
 from ..products.custom_operators import without_padded_values
 from ..products.model_facts import ModelFacts
@@ -86,7 +86,7 @@ class _Builder:
             elif seen.note is not None and seen.note.density != 1:
                 self.products.append(replace(base, kind="activations", macs=work.macs * seen.note.density))
             elif isinstance(work, Convolution):
-                self._add_weight(replace(base, uses=work.macs / math.prod(work.weight)), None)
+                self._add_weight(replace(base, uses=work.macs / math.prod(work.weight), weight_shape=work.weight), None)
             elif not isinstance(work, Product):
                 continue  # `match` has replaced a recurrence by its products
             elif index in partners:
@@ -98,9 +98,8 @@ class _Builder:
                 own = replace(base, macs=uses * work.inner * work.columns, uses=uses, outputs=work.columns)
                 self._add_weight(own, sides_of(work.inner, work.columns))
             elif (weight := self._as_weight(work)) is not None:
-                self._add_weight(
-                    replace(base, uses=weight.uses, outputs=weight.outputs, stack=weight.stack), weight.sides
-                )
+                used = replace(base, uses=weight.uses, outputs=weight.outputs, stack=weight.stack)
+                self._add_weight(replace(used, experts=max(weight.stack, work.stack)), weight.sides)
             elif not (self._inventory.recurrence_macs or (work.inner == 1 and not family.gradients)):
                 self._add_other(base, work, bool(partners) or any(isinstance(each.work, Attention) for each in forward))
         if macs := self._inventory.recurrence_macs:
@@ -164,6 +163,7 @@ class _Builder:
         on_a_slice = product.uses * tensor == self._extents[self._stream].tokens  # as under sequence parallelism
         split = 1 if sides is None or (sides in self._whole and not on_a_slice) else tensor
         in_experts = bool(self._facts.chosen_experts) and sides is not None
+        product = replace(product, weight_shape=sides or product.weight_shape)
         self.products.append(
             replace(product, macs=product.macs * split, stream=self._stream, in_experts=in_experts, weight=sides)
         )
@@ -249,6 +249,7 @@ def _add_hidden(result: Observation, use: HiddenUse, stream: str, extent: InputS
     macs = use.times * weight.sides[0] * weight.sides[1] * min(facts.chosen_experts or weight.stack, weight.stack)
     split = 1 if weight.is_whole_here else facts.tensor_parallel
     term = Term("sample" if stream == MEDIA else "token", 2 * macs * split * (2 + weight.trained), stream=stream)
+    term = replace(term, matrices=((Matrix.of(weight.sides, 1, 1 + weight.trained), 1),))
     result.unaccounted = result.unaccounted or use.where
     if weight.is_head:
         result.hidden_head += (replace(term, unit="logit"),)

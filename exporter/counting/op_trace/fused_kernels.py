@@ -19,6 +19,13 @@ def size_and_training(matrix: WeightRef, chosen_experts: int) -> tuple[float, bo
     return math.prod(full) * (chosen / full[0] if chosen else 1), parameter.requires_grad
 
 
+def sides_of(matrix: WeightRef) -> tuple[int, ...]:
+    """Of one expert's, if it is a stack of them."""
+    return module_info.linear_shape(matrix.module) or tuple(
+        module_info.logical_shape(getattr(matrix.module, matrix.name))[-2:]
+    )
+
+
 def is_expert_stack(matrix: WeightRef) -> bool:
     parameter = private_api.parameter_table(matrix.module).get(matrix.name)
     stacked = parameter is not None and len(module_info.logical_shape(parameter)) == 3

@@ -240,7 +240,8 @@ class ForwardTracer(TorchFunctionMode):
         hidden = TracedMatmul(
             "weight", size * rows, gradients, self._recomputed(), stream, rows, nodes=self._own_nodes()
         )
-        self.products.append(replace(hidden, is_hidden=id(matrix.module) != self._head_id))
+        is_hidden = id(matrix.module) != self._head_id
+        self.products.append(replace(hidden, is_hidden=is_hidden, weight_shape=fused_kernels.sides_of(matrix)))
         matrix.counted = True
         return True
 
@@ -361,6 +362,8 @@ class ForwardTracer(TorchFunctionMode):
                 uses=product.macs / max(weight.numel(), 1) if product.uses is None else product.uses,
                 outputs=product.dims[-1] if product.dims else 0,
                 stack=len(weight) if stacked else 1,
+                weight_shape=tuple(weight.shape if product.convolution else weight.shape[-2:]),
+                experts=len(weight) if stacked else 1,
                 layer=scope.layer if scope else 0,
                 in_experts=any(re.search("expert|moe", outer.path.lower()) for outer in self._scopes[-2:]),
             )
@@ -425,4 +428,5 @@ class ForwardTracer(TorchFunctionMode):
                     self.uncertain_ops.append(UNSEEN_WEIGHT + matrix.path)
                 size, trained = fused_kernels.size_and_training(matrix, self._chosen_experts)
                 rows = self._tokens(stream) if stream != MEDIA else self._extents[stream].rows
-                self.products.append(TracedMatmul("weight", size * rows, 1 + trained, False, stream, rows))
+                outside = TracedMatmul("weight", size * rows, 1 + trained, False, stream, rows)
+                self.products.append(replace(outside, weight_shape=fused_kernels.sides_of(matrix)))

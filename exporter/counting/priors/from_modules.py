@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from ...flops.cost import ALL_PAIRS, DECODER, MEDIA, TEXT, ZERO_COST, CostModel, Term, Unit, merged
+from ...flops.cost import ALL_PAIRS, DECODER, MEDIA, TEXT, ZERO_COST, CostModel, Matrix, Term, Unit, merged
 from ...flops.formula import Architecture, terms_of
 from ...flops.layers import AttentionShape
 from ...introspection import module_info
@@ -35,6 +35,7 @@ class _WalkContext:
     stream: str
     unit: Unit = "token"
     share: float = 1  # of the tokens that come here
+    rows: float = 1  # the same, for one expert of the many that are walked at once
     recomputed: bool = False
     checkpoints_layers: bool = False
     adapter: bool = False
@@ -117,15 +118,20 @@ class ModuleTreeCounter:
         gradients: int,
         pairs: AttentionShape | None = None,
         keys: str | None = None,
+        shape: tuple[int, ...] = (),
     ) -> None:
         flops = 2 * macs * place.share
         term = Term(place.unit, flops * (1 + gradients), flops * place.recomputed, place.stream)
+        if len(shape) > 1:
+            term = replace(term, matrices=((Matrix.of(shape, place.rows, gradients), 1),))
         if pairs:
             term = replace(term, unit="pair", keys=keys, pattern=ALL_PAIRS if keys else pairs.pattern)
         self._terms.append(term)
 
-    def _weight(self, place: _WalkContext, size: float, trained: bool, needs_grad: bool) -> bool:
-        self._count(place, size, trained + needs_grad)
+    def _weight(
+        self, place: _WalkContext, size: float, shape: tuple[int, ...], trained: bool, needs_grad: bool
+    ) -> bool:
+        self._count(place, size, trained + needs_grad, shape=shape)
         self._frozen |= not trained
         if place.stream != MEDIA and not place.adapter:
             if place.layer is not None:
@@ -191,7 +197,8 @@ class ModuleTreeCounter:
         if name == "experts":
             count = module_info.expert_count(module)
             chosen = module_info.experts_per_token_in(self._root)
-            place = replace(place, share=chosen / count if chosen and count else 1)
+            share = chosen / count if chosen and count else 1
+            place = replace(place, share=share, rows=share)
         if module_info.has_base_named(module, "CheckpointWrapper"):
             return replace(place, recomputed=True)
         if vars(module).get("gradient_checkpointing") is True and module.training:
@@ -218,13 +225,15 @@ class ModuleTreeCounter:
         slices = self._tensor if module_info.is_shard(module) else 1
         self._sliced |= slices > 1 or any(hasattr(parameter, "placements") for parameter in own)
         if shape := module_info.linear_shape(module):
-            self._weight(place, slices * shape[0] * shape[1], module_info.is_trained(module), needs_grad)
+            self._weight(place, slices * shape[0] * shape[1], shape, module_info.is_trained(module), needs_grad)
             weights["weight"] = private_api.parameter_table(module).get("weight")
             return self._count_vectors(own, weights, place) or needs_grad or module_info.is_trained(module)
         after = needs_grad
         for name, weight in weights.items():
-            size = slices * math.prod(module_info.logical_shape(weight))
-            after |= self._weight(place, size, weight.requires_grad, after if name in _LAST else needs_grad)
+            sides = tuple(module_info.logical_shape(weight))
+            one = sides if module_info.is_convolution(module) else sides[-2:]
+            flows = after if name in _LAST else needs_grad
+            after |= self._weight(place, slices * math.prod(sides), one, weight.requires_grad, flows)
         return self._count_vectors(own, weights, place) or after
 
     def _count_vectors(self, own: list[nn.Parameter], weights: dict[str, object], place: _WalkContext) -> bool:

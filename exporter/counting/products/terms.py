@@ -1,5 +1,6 @@
 """Deciding what each product of a watched forward grows with: tokens, pairs or samples."""
 
+import math
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Literal
 
 from torch import nn
 
-from ...flops.cost import ALL_PAIRS, MEDIA, Pattern, Term, Unit
+from ...flops.cost import ALL_PAIRS, MEDIA, Matrix, Pattern, Term, Unit
 from .attention_masks import AttentionClue
 from .model_facts import ModelFacts
 
@@ -79,6 +80,8 @@ class TracedMatmul:
     matrices: tuple[WeightRef, ...] = ()
     nodes: range = range(0)  # of autograd, one of which a backward runs if it reaches the product
     is_hidden: bool = False  # it is known only from a weight that a layer has, or that a kernel was given
+    weight_shape: tuple[int, ...] = ()  # of one matrix or of a convolution's weight, where that is known
+    experts: int = 1  # such matrices that its rows are shared out among
 
     @property
     def side(self) -> int:
@@ -216,6 +219,9 @@ def attribute(products: list[TracedMatmul], extents: Mapping[str, InputShape], f
         unit, count = _unit_of(seen, extents, in_layer[seen.layer])
         flops = 2 * seen.macs * share / count
         term = Term(unit, flops * (1 + seen.gradients), flops * seen.recomputed, seen.stream)
+        if seen.macs and len(seen.weight_shape) > 1:
+            rows = seen.macs * share / count / seen.experts / math.prod(seen.weight_shape)
+            term = replace(term, matrices=((Matrix.of(seen.weight_shape, rows, seen.gradients), 1),))
         if unit == "pair" and seen.keys is not None:
             term = replace(term, keys=seen.keys)
         elif unit == "pair":
