@@ -2,8 +2,9 @@
 
 # The parts of a ledger that a rank can export, from the bottom of a stack to its top.
 PARTS = {
+    "attainable": "#1B4D16",
     "forward": "#96D98D",
-    "backward": "#2B6E22",
+    "backward": "#37872D",
     "compute": "#56A64B",
     "graph": "#73BF69",
     "model_and_waits": "#4F7F6A",

@@ -159,9 +159,11 @@ def health():
     step = of("run:training_step:seconds")
     step_now = f"""max(last_over_time({step}[30m])) and on () {work('of="steps"')} > 0 unless {OVERDUE}"""
     step_time = now_or_in_all(f"({step_now})", f"max(avg_over_time({step}[$__range]))")
+    attainable = reading("avg", "attainable_mfu_ratio")
     mfu = {
         "MFU": recorded("mfu:ratio"),
         "without evaluation and checkpoints": recorded("mfu_between_pauses:ratio"),
+        "attainable": attainable,
         "baseline": f"{recorded('mfu_baseline:ratio')} unless {OVERDUE}",
         "updates alone, in RL": f"{reading('avg', 'update_mfu_ratio')} unless {OVERDUE}",
     }
@@ -178,20 +180,26 @@ def health():
             'of="model_flops"',
             'of="promised_flops"',
         ).decimals(1),
-        ratio("Goodput", about_goodput, "percentunit", compute, seconds).decimals(1),
+        figure(
+            "Attainable MFU",
+            "What a well-tuned job of this model and batch gets on this device. Once the run has ended, its mean.",
+            "percentunit",
+            now_or_in_all(attainable, f"avg(avg_over_time({of('training_attainable_mfu_ratio')}[$__range]))"),
+        ).decimals(1),
+        ratio("Goodput", about_goodput, "percentunit", compute, seconds).decimals(1).span(2),
         ratio("Tokens a second", "Real tokens.", "short", 'of="tokens"', seconds, [f" * {each}" for each in ranks]),
-        figure("Step time", "Without evaluation and checkpoints. Once the run has ended, its mean.", "s", step_time),
+        figure("Step time", "Without evaluation and checkpoints. Once the run has ended, its mean.", "s", step_time, 2),
         figure("Since the last step", "On any rank, or since the run ended.", "s", f"time() - ({last_step})"),
-        figure("Ranks", "Those that are running, or the most that there were.", "short", now_or_in_all(*ranks)),
+        figure("Ranks", "Those that are running, or the most that there were.", "short", now_or_in_all(*ranks), 2),
         figure("GPU-hours", "Held in the chosen range, in any state.", "short", held).decimals(1),
         figure("Unused GPU-hours", "Those, less what the useful work would take at peak.", "short", unused).decimals(1),
         graph(
             "MFU",
-            "It has a gap while a step is overdue. TrainingMFUDrop compares the second line with the third.",
+            "It has a gap while a step is overdue. TrainingMFUDrop compares the second line with the baseline.",
             "percentunit",
             mfu,
             12,
-            colours=dict(zip(mfu, (USEFUL_COLOUR, "blue", PARTS["other"], PARTS["generate"]), strict=True)),
+            colours=dict(zip(mfu, (USEFUL_COLOUR, "blue", "orange", PARTS["other"], PARTS["generate"]), strict=True)),
         )
         .override_by_name("MFU", [Property("custom.lineWidth", 3)])
         .override_by_name("baseline", [DASHED]),
@@ -206,7 +214,8 @@ def ledger():
     shares = now_or_in_all(f"max by (part, location) ({rows})", f"{in_range} / scalar(sum({in_range}))")
     about = (
         "The recent training time, as a mean over the ranks, or that of the whole range once the run has ended. The "
-        "rows sum to 100%. An agent that exports no ledger has only its phases and waits here."
+        "rows sum to 100%. Forward and backward are what those take beyond any useful work at the attainable rate. "
+        "An agent that exports no ledger has only its phases and waits here."
     )
     columns = {"Share": ("percentunit", f"({shares}) >= 0.0005")}
     # It has the whole width, for long locations. Wrapping them would make every row taller.

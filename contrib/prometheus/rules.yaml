@@ -1307,12 +1307,12 @@ groups:
             or on (cluster, namespace, run, slurm_job) label_replace(group by (cluster, namespace, run, slurm_job) (run:training_not_stepping:info{scope=""}), "part", "overdue", "", "")
             or on (cluster, namespace, run, slurm_job) sum by (cluster, namespace, run, slurm_job, part) (
               label_replace(
-                sum by (cluster, namespace, run, slurm_job) (run:training_ledger:ratio{part=~"forward|backward|compute|graph|model_and_waits", scope=""}),
+                sum by (cluster, namespace, run, slurm_job) (run:training_ledger:ratio{part=~"attainable|forward|backward|compute|graph|model_and_waits", scope=""}),
                 "part", "model", "", ""
               )
               and on (cluster, namespace, run, slurm_job) run:training_device_peak:flops{scope=""} > 0
               and on (cluster, namespace, run, slurm_job) run:training_window:rate{of="model_flops", scope=""}
-              or run:training_ledger:ratio{part!~"forward|backward|compute|graph|model_and_waits", scope=""}
+              or run:training_ledger:ratio{part!~"attainable|forward|backward|compute|graph|model_and_waits", scope=""}
             )
             or on (cluster, namespace, run, slurm_job) topk by (cluster, namespace, run, slurm_job) (1, group by (cluster, namespace, run, slurm_job, part) (
               label_replace(run:training_state:ranks{state=~"eval|checkpoint", scope=""}, "part", "$1", "state", "(.+)")

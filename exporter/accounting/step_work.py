@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..core.attainable import LeastTime, TunedStep
 from ..core.records import BatchInput, CallCost, ForwardCall, Loss, ParallelLayout, Reading, StepLosses, UserStepCounts
+from ..devices.speeds import Speeds
 from ..flops.conventions import Convention
 from ..flops.cost import MEDIA, SOURCES, TEXT, ZERO_COST, InputLengths, text_batch
 
@@ -23,6 +25,7 @@ class StepWork:
     padding_tokens: float | None = None
     samples: float | None = None
     source: str = ""
+    attainable_mfu: float | None = None
 
 
 @dataclass(slots=True)
@@ -142,6 +145,18 @@ def work_of_calls(calls: list[ForwardCall], layout: ParallelLayout, convention: 
         if slots:
             work.tokens, work.padding_tokens = tokens / sharers, (slots - tokens) / sharers
     return work
+
+
+def least_time_of(calls: list[ForwardCall], layout: ParallelLayout, speeds: Speeds, ranks: float) -> LeastTime | None:
+    """Of one step's calls, on one device. Each is costed alone, since a micro-batch sets the size of the products."""
+    step = TunedStep(speeds)
+    for call in calls:
+        if call.call_cost.cost is not None and call.inputs:
+            context = call.inputs[0].context or layout.context
+            pools = [_pool_for(item, context).add(item) for item in call.inputs]
+            batch = {pool.stream: pool.whole(pool.real) for pool in pools}
+            step.add(call.call_cost.cost, batch, call.call_cost.model, 1 / (layout.tensor * context))
+    return step.least_time(ranks)
 
 
 def _numbers(name: str, reading: Any) -> list[float] | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import perf_counter, time
 from typing import Any
 
+from ..core.attainable import unless_exceeded
 from ..core.divergence import Divergence
 from ..core.evidence import ComparedStep, is_compared
 from ..core.phases import PHASES
@@ -13,6 +14,7 @@ from ..core.records import ForwardCall, IntervalRecord, Mark, ParallelLayout, Ru
 from ..core.snapshot import STEP_BUCKETS_SECONDS
 from ..flops.conventions import Convention
 from ..version import __version__
+from .attainable_meter import AttainableMeter
 from .phase_times import PhaseTimeSplitter, StepGroup, times_of
 from .step_work import StepWork, cross_entropy_of, loss_of, work_of_calls, work_of_user_counts
 from .window import Window
@@ -20,7 +22,8 @@ from .window import Window
 _SUMMED = ("padding_flops", "recomputed_flops", "tokens", "padding_tokens", "samples")
 # A narrower format can pass the peak of a wider one, by the ratio of their widths.
 _BITS = {"fp4": 4, "fp8": 8}
-_RATES_OF_A_CYCLE = ("mfu", "hfu", "goodput", "achieved_flops_per_second", "tokens_per_second", "samples_per_second")
+_SHARES = ("mfu", "hfu", "goodput", "attainable", "attainable_mfu")
+_RATES_OF_A_CYCLE = (*_SHARES, "achieved_flops_per_second", "tokens_per_second", "samples_per_second")
 MAX_CARRIED_CALLS = 4096
 LEAST_TIMED_SHARE = 0.9
 COMPARED_EVERY_SECONDS, MAX_STRIDE = 0.25, 3**8
@@ -35,6 +38,7 @@ class RunTotals:
         self._report = report
         self._splitter = PhaseTimeSplitter()
         self._window = Window()
+        self._attainable = AttainableMeter(convention)
         self._totals: dict[str, float] = {}
         self._phase_seconds = dict.fromkeys(PHASES, 0.0)
         self._step_counts = [0] * (len(STEP_BUCKETS_SECONDS) + 1)
@@ -115,6 +119,8 @@ class RunTotals:
         ):
             self._window.clear()  # it must not mix steps that were counted with steps that were not
         self._last, self._reason = work, reason
+        if work.flops and peak:
+            work.attainable_mfu = self._attainable_mfu(group, work.flops)
         if losses := next((step.losses for step in reversed(group.steps) if step.losses), None):
             self._loss = loss_of(losses)
             self._cross_entropy = cross_entropy_of(losses)
@@ -163,6 +169,13 @@ class RunTotals:
             begins_window=begins_window,
         )
 
+    def _attainable_mfu(self, group: StepGroup, flops: float) -> float | None:
+        try:
+            return self._attainable.add(group.steps[-1], flops, group.end)
+        except Exception as error:
+            self._report("accounting", error)
+            return None
+
     def _compared_steps(self, group: StepGroup, work: StepWork) -> list[ComparedStep]:
         """A few steps a second, which every rank chooses alike."""
         first = self.steps_taken - len(group.steps)
@@ -201,6 +214,8 @@ class RunTotals:
         }
         if self._window.has_only_updates:
             numbers = {name: value for name, value in numbers.items() if name not in _RATES_OF_A_CYCLE}
+        if self._totals.get("promised_flops"):
+            numbers["run_attainable"] = self._attainable.over_the_run()
         numbers["unavailable"] = None if "mfu" in numbers else self._reason or "warming_up"
         info = self._info or RunInfo()
         hardware = info.hardware()
@@ -256,6 +271,9 @@ class RunTotals:
         if peak := info.hardware().peak:
             promised = peak.flops_per_second * seconds
             rates["mfu"] = sums.flops / promised
+            attainable = self._attainable.over(sums.attained_flops, sums.least_promised_flops)
+            rates["attainable"] = unless_exceeded(attainable, rates["mfu"])
+            rates["attainable_mfu"] = rates["attainable"]["mfu"]
             if (sums.rollout_seconds or self._window.has_only_updates) and sums.update_seconds > 0:
                 rates["update_mfu"] = sums.flops / (peak.flops_per_second * (sums.update_seconds + overdue))
             rates["hfu"] = executed / promised if executed else None

@@ -29,6 +29,8 @@ class WindowBucket:
     flops: float = 0.0
     padding_flops: float = 0.0
     recomputed_flops: float = 0.0
+    attained_flops: float = 0.0  # of the steps that have an attainable MFU
+    least_promised_flops: float = 0.0  # to a job that does those at that MFU
     tokens: float = 0.0
     samples: float = 0.0
     waits: Waits = field(default_factory=Waits)
@@ -40,7 +42,8 @@ class WindowBucket:
 
 
 _TIMES = ("seconds", "rollout_seconds", "update_seconds")
-_ADDED = ("steps", *_TIMES, "flops", "padding_flops", "recomputed_flops", "tokens", "samples")
+_FLOPS = ("flops", "padding_flops", "recomputed_flops", "attained_flops", "least_promised_flops")
+_ADDED = ("steps", *_TIMES, *_FLOPS, "tokens", "samples")
 
 
 def _idle_rollout_seconds(group: StepGroup, compute_seconds: float) -> float:
@@ -106,6 +109,9 @@ class Window:
         sums.flops += work.flops or 0
         sums.padding_flops += work.padding_flops or 0
         sums.recomputed_flops += work.recomputed_flops or 0
+        if work.flops and work.attainable_mfu:
+            sums.attained_flops += work.flops
+            sums.least_promised_flops += work.flops / work.attainable_mfu
         sums.tokens += work.tokens or 0
         sums.samples += work.samples or 0
         sums.waits.add(group.waits)

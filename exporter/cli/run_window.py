@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.attainable import combined
 from ..core.snapshot import Snapshot
 from ..history import shares
 from ..history.rank_history import Tally, added, since
@@ -88,9 +89,13 @@ class RunWindow:
         recent = _recent(look, oldest)
         own_looks = {rank.rank: {rank.rank: look[rank.rank]} if rank.rank in look else {} for rank in ranks}
         labels = ("model", "device", "convention", "flops_source", "peak_source")
+        mfu = sum(rank.achieved_flops_per_second or 0 for rank in rated) / peak if peak else None
+        attainable = combined(((rank.achieved_flops_per_second, rank.attainable) for rank in rated), mfu)
         return {
             **{label: ranks[0].info.get(label, "") for label in labels},
-            "mfu": sum(rank.achieved_flops_per_second or 0 for rank in rated) / peak if peak else None,
+            "mfu": mfu,
+            "attainable_mfu": attainable and attainable["mfu"],
+            "attainable": attainable,
             "peak_flops_per_second": peak or None,
             "achieved_flops_per_second": _sum([rank.achieved_flops_per_second for rank in ranks]),
             "tokens_per_second": _sum([rank.tokens_per_second for rank in ranks]),

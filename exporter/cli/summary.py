@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..core.words import clean
+from ..core.words import attainable_remarks, clean
 from .output import Json, console, ledger_bars, print_json, table
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ def _render(result: dict[str, Any], width: int) -> "Group":
         Text(clean(f"{sentences.title(result)} {sentences.fate(result)}"), "bold"),
         Text(clean(sentences.verdict(result)), "bold green"),
         Text(clean(sentences.method(result)), "dim"),
+        *(Text(clean(remark), "dim") for remark in attainable_remarks(result["attainable"])),
         Text(f"{sentences.counted(result['ranks'], 'rank')}, {sentences.totals(result)}\n"),
         ledger_bars(result["ledger"]),
         Text(),

@@ -5,7 +5,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from ..core.words import clean, how_counted, percent, scaled
+from ..core.words import attainable_remarks, clean, how_counted, of_attainable, percent, scaled
 from .explanation import headline, progress_line
 from .output import ledger_bars, table
 
@@ -37,10 +37,12 @@ def _run(run: dict[str, Any]) -> list[RenderableType]:
     # Past one screen, the ranks that wait least are shown, since the slow ones are among them.
     ranks = sorted(run["ranks"], key=lambda rank: (rank["state"] != "failed", rank["sync_wait_share"] or 0))
     shown = sorted(ranks[:MAX_RANK_ROWS], key=lambda rank: rank["rank"])
+    mfu = f"MFU {percent(run['mfu'])}{of_attainable(run['attainable'])}"
     return [
         Text(clean("  ".join(filter(None, (run["run"], run["model"], run["device"])))), "bold"),
-        Text.assemble((f"MFU {percent(run['mfu'])}", "bold green"), "  ", (_trend(run["trend"]), "green")),
+        Text.assemble((mfu, "bold green"), "  ", (_trend(run["trend"]), "green")),
         Text(clean(f"{rates} ({how_counted(run)})"), "dim"),
+        *(Text(clean(remark), "dim") for remark in attainable_remarks(run["attainable"])),
         *progress_line(run["progress"]),
         Text(),
         ledger_bars(run["ledger"]),

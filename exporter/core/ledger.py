@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .evidence import StoredRow, StoredSighting
-from .parts import PARTS
+from .parts import PARTS, REST
 from .phases import LOSS_OF_PEAK_PHASES, PAUSE_PHASES
 from .stall import AWAITING_DEVICE, AWAITING_RANKS, COMPILING
 
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
     part: str
     location: str | None = None
-    detail: str | None = None  # which part of start-up
+    detail: str | None = None  # which part of start-up, or `REST`
 
 
 class Sighting(NamedTuple):
@@ -188,6 +188,21 @@ def with_wasted_flops(ledger: Ledger, padding_share: float | None, recomputation
     kept = 1 - sum(wasted.values())
     rows = [(row, seconds * kept if row.part in MODEL_PARTS else seconds) for row, seconds in ledger.items()]
     return summed([*rows, *((Row(part), share * model_seconds) for part, share in wasted.items())])
+
+
+def with_attainable(ledger: Ledger, share: float | None) -> Ledger:
+    """`share` of all the time is what a tuned job needs for the same work. Forward and backward keep the rest."""
+    model_seconds = sum(seconds for row, seconds in ledger.items() if row.part in MODEL_PARTS)
+    if not share or not model_seconds:
+        return ledger
+    needed = min(model_seconds, share * sum(ledger.values()))
+    rows = [
+        (row._replace(detail=REST), seconds * (1 - needed / model_seconds))
+        if row.part in MODEL_PARTS
+        else (row, seconds)
+        for row, seconds in ledger.items()
+    ]
+    return summed([(Row("attainable"), needed), *rows])
 
 
 def in_order(ledger: Ledger) -> list[tuple[Row, float]]:

@@ -7,8 +7,9 @@ from operator import attrgetter
 from time import time
 from typing import Literal
 
+from .attainable import attained_share
 from .evidence import hotspots
-from .ledger import Row, restored, shares_of, summed, with_wasted_flops
+from .ledger import Row, restored, shares_of, summed, with_attainable, with_wasted_flops
 from .phases import PAUSE_PHASES
 from .profile import device_time_shares
 from .snapshot import ENDED_STATES, Snapshot
@@ -77,10 +78,17 @@ def _ledger(snapshot: Snapshot) -> Points:
     if "recent" not in snapshot.evidence:
         return ()
     ledger = restored(snapshot.evidence["recent"]["ledger"])
-    shares = shares_of(with_wasted_flops(ledger, snapshot.padding_share, snapshot.recomputation_share))
+    ledger = with_wasted_flops(ledger, snapshot.padding_share, snapshot.recomputation_share)
+    shares = shares_of(with_attainable(ledger, attained_share(snapshot.mfu, snapshot.attainable)))
     kept = sorted(shares, key=shares.__getitem__)[1 - MAX_LEDGER_SERIES :]
     rows = summed((row if row in kept else Row("other"), share) for row, share in shares.items())
     return [((row.part, row.location or ""), share) for row, share in rows.items()]
+
+
+def _attainable_info(snapshot: Snapshot) -> Points:
+    if (own := snapshot.attainable) is None:
+        return ()
+    return (((own["source"] or "", own["limit"] or "", own["unavailable"] or ""), 1),)
 
 
 def _gpu(otel_name: str, kind: Kind, unit: str, key: str, help: str) -> Metric:
@@ -116,6 +124,11 @@ LIFECYCLE_METRICS = (
 METRICS = (
     _field("training.mfu", "gauge", "1", "mfu",
            "Model FLOPs over promised FLOPs, for the last minute's steps. It falls while a step is overdue."),
+    _field("training.attainable_mfu", "gauge", "1", "attainable_mfu",
+           "The MFU that a well-tuned job of this model and batch gets on this device."),
+    Metric("training.attainable_mfu.info", "gauge", "",
+           "Where the device's speeds are from, what keeps the attainable MFU low if it is, or why it is absent.",
+           _attainable_info, ("source", "limit", "reason")),
     _field("training.update_mfu", "gauge", "1", "update_mfu",
            "In reinforcement learning, the same over the time of the updates alone."),
     _field("training.hfu", "gauge", "1", "hfu", "MFU for executed FLOPs, with padding and recomputation."),

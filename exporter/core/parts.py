@@ -14,6 +14,7 @@ class Part:
 
 # fmt: off
 TABLE = (
+    Part("attainable", "useful work at the attainable rate"),
     Part("forward", "forward"),
     Part("backward", "backward"),
     Part("compute", "forward and backward"),  # where a record does not tell them apart
@@ -46,6 +47,7 @@ TABLE = (
 )
 # fmt: on
 PARTS = {part.name: part for part in TABLE}
+REST = "rest"  # the detail of what forward or backward takes beyond the row `attainable`
 STARTUP_TITLES = {
     "before_agent": "what ran before the agent started",
     "imports": "imports",

@@ -126,6 +126,7 @@ class RunInfo:
     misses_work: bool = False
     hides_waits: bool = False  # some of its waits for other ranks cannot be seen
     no_calls_reason: str = "model_not_found"
+    ranks: int = 1
 
 
 @dataclass(frozen=True)

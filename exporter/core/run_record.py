@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from .attainable import Attainable
 from .divergence import Divergence
 from .ending import Ending
 from .evidence import Slowdown
@@ -106,6 +107,7 @@ class Findings(Row, tag="findings", kw_only=True):
     memory_growth: MemoryGrowth | None = None
     host_memory: HostMemory | None = None
     divergence: Divergence | None = None
+    attainable: Attainable | None = None  # over the launch so far
 
 
 class Samples(Row, tag="samples", kw_only=True):

@@ -6,6 +6,7 @@ from html import escape
 from time import time
 from typing import Any
 
+from .attainable import Attainable
 from .divergence import Divergence
 from .ending import BriefVerdict, Ending
 from .evidence import Evidence
@@ -117,12 +118,19 @@ class Snapshot:
 
     planned_steps_left: int | None = None
 
+    # What a well-tuned job would get, over the same steps as `mfu`. The layout of the other two may change: the same
+    # with its source or the reason for its absence, and that over all steps, for the record.
+    attainable_mfu: float | None = _live()
+    attainable: Attainable | None = _live()  # noqa: RUF009
+    run_attainable: Attainable | None = _live()  # noqa: RUF009
+
     def _repr_html_(self) -> str:
         """What Jupyter shows."""
         rows = {
             "run": self.run + f", rank {self.rank} of {self.world_size}" * (self.world_size > 1),
             "state": f"{self.state} ({self.failure})" if self.failure else self.state,
             "MFU": f"absent: {self.unavailable}" if self.mfu is None else percent(self.mfu),
+            "attainable": self.attainable_mfu and percent(self.attainable_mfu),
             "counted": self.mfu is not None and how_counted(self.info),
             "FLOP/s": self.achieved_flops_per_second and scaled(self.achieved_flops_per_second),
             "tokens/s": self.tokens_per_second and scaled(self.tokens_per_second),

@@ -82,6 +82,7 @@ def findings_row_of(snapshot: Snapshot, timestamp: float) -> Findings:
         memory_growth=evidence.get("memory_growth"),
         host_memory=snapshot.host_memory,
         divergence=snapshot.divergence,
+        attainable=snapshot.run_attainable,
     )
 
 

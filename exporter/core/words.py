@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from .parts import PARTS, STARTUP_TITLES
+from .attainable import LIMITS, REASONS, Attainable
+from .parts import PARTS, REST, STARTUP_TITLES
 
 MAX_RANK_RANGES = 6
 LEAST_SHOWN, LEAST_OUTSIDE = 0.0005, 0.015  # of the training, and of all the time for a row outside the steps
@@ -43,6 +44,25 @@ def how_counted(info: Mapping[str, str]) -> str:
     return f"{convention} convention, FLOPs: {flops}, peak: {peak}"
 
 
+def of_attainable(attainable: Attainable | None) -> str:
+    """To follow an MFU, as in " of an attainable 52.0%"."""
+    return f" of an attainable {percent(attainable['mfu'])}" if attainable and attainable["mfu"] else ""
+
+
+def attainable_remarks(attainable: Attainable | None) -> list[str]:
+    """Sentences on why it is absent or low, and on a device that was not timed itself."""
+    if attainable is None:
+        return []
+    if (reason := REASONS.get(attainable["unavailable"] or "")) is not None:
+        return [f"There is no attainable MFU, since {reason}."]
+    remarks = []
+    if (limit := LIMITS.get(attainable["limit"] or "")) is not None:
+        remarks.append(f"The attainable MFU is low mostly because {limit}.")
+    if (source := attainable["source"] or "").startswith("scaled"):
+        remarks.append(f"This device's speeds are {source}.")
+    return remarks
+
+
 def run_title(run: str, info: Mapping[str, str]) -> str:
     model = info.get("model")
     return f"run {run}" + f" ({model})" * bool(model)
@@ -66,6 +86,8 @@ def row_title(row: Mapping[str, Any]) -> str:
     title = PARTS[row["part"]].title
     if row["detail"] in STARTUP_TITLES:
         title += f": {STARTUP_TITLES[row['detail']]}"
+    elif row["detail"] == REST:
+        title += ", beyond that"
     if row["location"] is None:
         return title
     return str(row["location"]) if row["part"] == "other" else f"{title}, at {row['location']}"

@@ -16,6 +16,7 @@ from .peaks import Peak
 FORMAT_VERSION = 1
 CPU_BUDGET_SECONDS = 0.12  # for each of two precisions
 BUSY_SHARE = 0.2  # of a measurement's time, for which its threads may wait for a core
+BANDWIDTH_VALUES, BANDWIDTH_TRIES = 2**18, 12
 _TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 MEASURABLE = tuple(_TORCH_DTYPES)
 
@@ -89,6 +90,19 @@ def cpu_peak(name: str, dtype: str | None) -> Peak | None:
                 return None
         peaks.append(peak)
     return max(peaks, key=lambda peak: peak.flops_per_second)
+
+
+def cpu_bandwidth() -> float:
+    """Bytes a second, in a sum of tensors of the size of a small model's activations. It takes milliseconds."""
+    import torch
+
+    left, right, result = (torch.ones(BANDWIDTH_VALUES, dtype=torch.float32, device="cpu") for _ in range(3))
+    fastest = math.inf
+    for _ in range(BANDWIDTH_TRIES):
+        began = time.perf_counter()
+        torch.add(left, right, out=result)
+        fastest = min(fastest, time.perf_counter() - began)
+    return 3 * result.nbytes / fastest
 
 
 def cpu_key(name: str, threads: int) -> str:

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from ..runtime.errors import ErrorReporter
 from ..runtime.signals import ignoring
 from . import calibration
 from .peaks import Peak, table_peak
+from .speeds import Speeds, card_named, measured_speeds
 
 if TYPE_CHECKING:
     from .nvml import Gpu
@@ -46,6 +47,15 @@ class Hardware:
 
     cards: tuple[Device, ...] = ()
     peak: Peak | None = None  # of all the cards together
+    cpu_speeds: Speeds | None = field(default=None, compare=False)
+
+    def speeds(self, dtype: str) -> Speeds | None:
+        """Of one card, in the precision of the peak, or in a model's `dtype` if that has fewer bits."""
+        if self.peak is None or self.cpu_speeds is not None or len({card.name for card in self.cards}) != 1:
+            return self.cpu_speeds
+        if (card := card_named(self.cards[0].name, self.cards[0].sm_count)) is None:
+            return None
+        return card.speeds(dtype if dtype in ("fp8", "fp4") else self.peak.dtype or "bf16")
 
     @property
     def name(self) -> str:
@@ -139,8 +149,18 @@ class HardwareLookup:
         """It waits until `is_ready`, and gives the same answer from then on."""
         if self._hardware is None:
             self._answered.wait(self._deadline - time.monotonic())
-            self._hardware = _with_peak(self._cards, self._given_peak, self._dtype, self._errors)
+            self._hardware = _with_speeds(_with_peak(self._cards, self._given_peak, self._dtype, self._errors))
         return self._hardware
+
+
+def _with_speeds(hardware: Hardware) -> Hardware:
+    """A CPU's are measured, also if the user has given its peak."""
+    peak = hardware.peak
+    if peak is None or [card.kind for card in hardware.cards] != ["cpu"]:
+        return hardware
+    if peak.source == "user" and (peak := hardware.cards[0].peak(peak.dtype or None)) is None:
+        return hardware
+    return replace(hardware, cpu_speeds=measured_speeds(peak.flops_per_second, calibration.cpu_bandwidth(), peak.dtype))
 
 
 def _with_peak(

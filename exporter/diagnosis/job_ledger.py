@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..core.ledger import OUTSIDE_PARTS, Ledger, Row, in_order, joined, with_wasted_flops
+from ..core.ledger import OUTSIDE_PARTS, Ledger, Row, in_order, joined, with_attainable, with_wasted_flops
 from .rank_evidence import RankEvidence
 from .waits import kinds_of
 
@@ -15,6 +15,8 @@ def job_ledger(ranks: list[RankEvidence], is_of_same_time: bool = True) -> Ledge
     """Of the training that is judged. Unless the ranks' ledgers cover the same time, each counts as the shortest."""
     known = [rank for rank in ranks if rank.ledger]
     ledgers = [with_wasted_flops(rank.ledger, rank.padding_share, rank.recomputation_share) for rank in known]
+    if all(rank.attained_share for rank in known):
+        ledgers = [with_attainable(ledger, rank.attained_share) for ledger, rank in zip(ledgers, known, strict=True)]
     if not is_of_same_time:
         least = min((sum(ledger.values()) for ledger in ledgers), default=0)
         ledgers = [{row: n * least / sum(ledger.values()) for row, n in ledger.items()} for ledger in ledgers]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from time import time
 
+from ..core.attainable import attained_share
 from ..core.divergence import Divergence
 from ..core.ending import Ending
 from ..core.evidence import ComparedStep, Slowdown
@@ -35,6 +36,7 @@ class RankEvidence:
     compared_steps: Sequence[ComparedStep] = ()
     padding_share: float | None = None  # of the FLOPs that ran, as is the next
     recomputation_share: float | None = None
+    attained_share: float | None = None  # of the time, that a tuned job needs for the same work
     memory_share: float | None = None  # the most of the device's memory that tensors have filled
     throttled_share: float | None = None  # the time that a lowered clock costs at most
     settings: JobSettings = field(default_factory=JobSettings)
@@ -79,6 +81,7 @@ class RankEvidence:
             compared_steps=recent["compared_steps"] if recent else (),
             padding_share=snapshot.padding_share,
             recomputation_share=snapshot.recomputation_share,
+            attained_share=attained_share(snapshot.mfu, snapshot.attainable),
             memory_share=quotient(snapshot.allocator_peak_bytes, memory_capacity(snapshot)),
             throttled_share=_throttled_share(snapshot),
             settings=evidence.get("settings", {}),

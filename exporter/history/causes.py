@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from ..core.attainable import Attainable, attained_share, combined
 from ..core.ledger import joined
 from ..core.words import duration
 from ..diagnosis import blame, hangs
@@ -14,7 +15,7 @@ from .course import Stretch, slow_until
 from .launches import Launch, by_rank
 from .ledgers import outside_ledger, training_ledger
 from .rank_history import Episode, RankHistory, added
-from .shares import executed_flops
+from .shares import executed_flops, mfu_of
 
 LEAST_LOST_IN_EPISODES = 0.01
 # Compilation is in the ledger, unless the record has no samples.
@@ -40,6 +41,12 @@ class Incident:
         return self.finding.lost_ratio * (self.ended - self.began)
 
 
+def attainable_of(histories: list[RankHistory]) -> Attainable | None:
+    rated = [each for each in histories if each.is_rated]
+    mfu = mfu_of(added(*(each.steady for each in rated))) or mfu_of(added(*(each.total for each in rated)))
+    return combined(((each.last.model_flops, each.findings.attainable) for each in rated), mfu)
+
+
 def evidence_of(histories: list[RankHistory]) -> RankEvidence:
     """One rank over some launches, without their warm-ups."""
     last = histories[-1]
@@ -55,6 +62,7 @@ def evidence_of(histories: list[RankHistory]) -> RankEvidence:
         compared_steps=max(histories, key=lambda each: each.last.seconds).samples.compared_steps,
         padding_share=steady.get("padding_flops", 0) / executed if executed else None,
         recomputation_share=steady.get("recomputed_flops", 0) / executed if executed else None,
+        attained_share=attained_share(mfu_of(steady), attainable_of(histories)),
         memory_share=quotient(last.findings.peak_memory_bytes, last.findings.memory_bytes),
         settings={"fusable_optimizer": row.fusable_optimizer, "allows_tf32": row.allows_tf32, **row.settings},
         device=last.setup.info.get("device", ""),

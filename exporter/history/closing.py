@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 from ..core.snapshot import Snapshot
-from ..core.words import LEDGER_HEADING, clean, duration, percent, rank_list, shown_rows
+from ..core.words import LEDGER_HEADING, attainable_remarks, clean, duration, percent, rank_list, shown_rows
 from ..diagnosis.verdict import GOOD_KINDS, detail_lines
 from ..runtime import local_socket
 from ..runtime.identity import Identity, ranks_on_this_host
@@ -42,6 +42,7 @@ def closing_lines(ranks: list[Snapshot], settings: Settings, has_said_verdict: b
     lines = [
         *([f"the figures of {title} cover {scope}."] if has_said_verdict else opening),
         f"  {sentences.verdict(summary)} ({sentences.method(summary)})",
+        *(f"  {remark}" for remark in attainable_remarks(summary["attainable"])),
         f"  {sentences.totals(summary)}",
         f"  {LEDGER_HEADING}: " + "; ".join(parts),
         *[f"  top finding: {sentences.top_finding(summary)}"] * is_good,

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from ..core.ledger import OUTSIDE_PARTS, Ledger, Row, aligned, in_order, summed
+from ..core.ledger import MODEL_PARTS, OUTSIDE_PARTS, Ledger, Row, aligned, in_order, summed
+from ..core.profile import folded_path
 from ..diagnosis.rank_evidence import quotient
 from .gate import trouble_of
 from .summary import Summary
@@ -37,12 +38,17 @@ def _parts(before: Summary, after: Summary) -> dict[str, float]:
 
 
 def _compared_rows(summaries: tuple[Summary, Summary]) -> list[Ledger]:
-    """The time outside the steps is one row a part. Forward is told from backward only if both records do so."""
-    is_split = all(row["part"] != "compute" for summary in summaries for row in summary["ledger"])
+    """The time outside the steps is one row a part. The model's rows are one, unless both records split them alike."""
+    then, now = ({row["part"] for row in summary["ledger"]} for summary in summaries)
+    is_split = "compute" not in then | now and ("attainable" in then) == ("attainable" in now)
 
     def compared(row: dict[str, Any]) -> tuple[Row, float]:
-        part = "compute" if row["part"] in ("forward", "backward") and not is_split else row["part"]
-        return Row(part, None if part in OUTSIDE_PARTS else row["location"]), row["seconds"]
+        part = row["part"]
+        if part in OUTSIDE_PARTS:
+            return Row(part), row["seconds"]
+        if part in ("attainable", *MODEL_PARTS) and not is_split:
+            return Row("compute"), row["seconds"]
+        return Row(part, row["location"], row["detail"]), row["seconds"]
 
     return aligned([summed(map(compared, summary["ledger"])) for summary in summaries])
 
@@ -60,6 +66,22 @@ def _ledger(before: Summary, after: Summary) -> list[dict[str, Any]]:
         gained = shares and shares[0] * mfus[1] - shares[1] * mfus[0]
         rows.append({**row._asdict(), "seconds": seconds, "shares": shares, "mfu_gained": gained})
     return rows
+
+
+def _modules(before: Summary, after: Summary) -> list[dict[str, Any]]:
+    """Each module's seconds in one forward and backward of the model, the largest change first. Both need a profile."""
+    if not all(summary["modules"] and summary["profiled_forwards"] for summary in (before, after)):
+        return []
+    rows: dict[tuple[str, str], dict[str, Any]] = {}
+    for side, summary in enumerate((before, after)):
+        for module in summary["modules"]:
+            blank = {"name": module["name"], "type": module["type"], "seconds": [0.0, 0.0], "mfu": [None, None]}
+            row = rows.setdefault((folded_path(module["name"]), module["type"]), blank)
+            if row["name"] != module["name"]:
+                row["name"] = folded_path(module["name"])
+            row["seconds"][side] = module["seconds"] / summary["profiled_forwards"]
+            row["mfu"][side] = module["mfu"]
+    return sorted(rows.values(), key=lambda row: -abs(row["seconds"][1] - row["seconds"][0]))
 
 
 def _set_up(summary: Summary) -> dict[str, Any]:
@@ -100,6 +122,7 @@ def compare(before: Summary, after: Summary) -> dict[str, Any]:
         "exceeds_noise": None if noise is None or steady is None else abs(steady - 1) > noise,
         "parts": parts,
         "ledger": _ledger(before, after),
+        "modules": _modules(before, after),
         "largest_part": next(iter(parts), None) if after["mfu"] != before["mfu"] else None,
         "changes": changes if before["steps"] and after["steps"] else {},  # much of a set-up is found in the first step
         "warnings": _warnings(before, after),

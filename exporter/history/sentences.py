@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from ..core.words import PART_NAMES, duration, how_counted, percent, run_title, scaled, whereabouts
+from ..core.words import PART_NAMES, duration, how_counted, of_attainable, percent, run_title, scaled, whereabouts
 from .summary import Summary
 
 DROP_HEADINGS = ("drop after", "lasted", "lost", "cause")
@@ -42,7 +42,7 @@ def verdict(summary: Summary) -> str:
         return f"MFU is absent ({summary['unavailable']})"
     others = {"after warm-up": summary["steady_mfu"], "counting restarts": summary["mfu_with_restarts"]}
     apart = [f"{_mfu(each)} {when}" for when, each in others.items() if each and abs(each - mfu) > LEAST_APART * mfu]
-    return ", ".join([f"MFU {_mfu(mfu)}", *apart])
+    return ", ".join([f"MFU {_mfu(mfu)}{of_attainable(summary['attainable'])}", *apart])
 
 
 def method(summary: Summary) -> str:

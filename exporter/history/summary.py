@@ -6,12 +6,14 @@ from typing import Any
 
 from ..core.divergence import first_to_diverge
 from ..core.ledger import OUTSIDE_PARTS, Ledger, joined
+from ..core.profile import modules_of
 from ..core.run_record import Setup
 from ..core.words import duration, rank_list
 from ..diagnosis.finding import Finding
 from ..diagnosis.job_ledger import job_ledger, rows_as_json
+from ..diagnosis.rank_evidence import quotient
 from . import course, shares
-from .causes import Incident, causes_of, evidence_of, incidents_of
+from .causes import Incident, attainable_of, causes_of, evidence_of, incidents_of
 from .launches import Launch, by_rank, launches_of, runs_of
 from .ledgers import outside_ledger
 from .rank_history import RankHistory, Tally, added
@@ -108,6 +110,16 @@ def _ledger(launches: list[Launch]) -> Ledger:
     return joined([*trainings, outside_ledger(launches)])
 
 
+def _modules(ranks: dict[int, list[RankHistory]]) -> dict[str, Any]:
+    """Those of the latest profile of the first rank that has one."""
+    for history in (history for own in ranks.values() for history in reversed(own)):
+        if history.profiled is not None:
+            profile, setup = history.profiled.profile, history.setup
+            modules = modules_of(profile, quotient(setup.peak_flops_per_second, setup.devices or 1))
+            return {"modules": modules, "profiled_forwards": profile.get("forwards")}
+    return {"modules": [], "profiled_forwards": None}
+
+
 def _finding(finding: Finding, steady_seconds: float, wall_seconds: float) -> dict[str, Any]:
     lost = finding.lost_ratio
     if lost >= 1 or finding.cause == "hang":  # whose evidence says how long it lasted
@@ -178,6 +190,7 @@ def summarise(histories: list[RankHistory]) -> Summary:
     incidents = incidents_of(launches, stretches)
     ledger, verdict = _ledger(launches), verdict_on(launches[-1])
     steady_seconds = sum(launch.first.steady["seconds"] for launch in launches)
+    attainable = attainable_of(histories)
     is_estimate = any(each.setup.info.get("flops_source") == "estimate" for each in histories)
     return {
         "run": last.run,
@@ -187,6 +200,8 @@ def summarise(histories: list[RankHistory]) -> Summary:
         "mfu": mfu,
         "unavailable": None if mfu is not None else last.unavailable or ("unknown" if total["steps"] else "no_steps"),
         "steady_mfu": shares.mfu_of(steady),
+        "attainable_mfu": attainable and attainable["mfu"],
+        "attainable": attainable,
         "mfu_with_restarts": mfu * training / (training + between) if mfu and between else mfu,
         "mfu_relative_error": course.relative_error(stretches),
         "steps": sum(launch.steps for launch in launches),
@@ -206,6 +221,7 @@ def summarise(histories: list[RankHistory]) -> Summary:
         "breakdown": {} if is_partial else shares.breakdown(total, steady),
         "time_shares": shares.time_shares(total, steady),
         "ledger": rows_as_json(ledger),
+        **_modules(ranks),
         "findings": [
             _finding(each, steady_seconds, training + between)
             for each in causes_of(launches, incidents, between, verdict.finding)

@@ -62,7 +62,7 @@ class RunInfoBuilder:
             if id(trainer.model) in own:
                 self.under_trainer = True
                 self._trainer_uses_cross_entropy = trainer.loss_is_cross_entropy
-        self.info = replace(self.info, layout=None)  # what stands if the look below fails
+        self.info = replace(self.info, ranks=world_size, layout=None)  # what stands if the look below fails
         with self._errors.guard("layout"):
             if capabilities.has("layout") or not self.distributed:
                 self.info = replace(self.info, layout=layout_of(roots, self._settings.parallelism, world_size, seen))

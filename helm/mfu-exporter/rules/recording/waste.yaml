@@ -68,12 +68,12 @@
       or on (${run}) label_replace(group by (${run}) (run:training_not_stepping:info{${scope}}), "part", "overdue", "", "")
       or on (${run}) sum by (${run}, part) (
         label_replace(
-          sum by (${run}) (run:training_ledger:ratio{part=~"forward|backward|compute|graph|model_and_waits", ${scope}}),
+          sum by (${run}) (run:training_ledger:ratio{part=~"attainable|forward|backward|compute|graph|model_and_waits", ${scope}}),
           "part", "model", "", ""
         )
         and on (${run}) run:training_device_peak:flops{${scope}} > 0
         and on (${run}) run:training_window:rate{of="model_flops", ${scope}}
-        or run:training_ledger:ratio{part!~"forward|backward|compute|graph|model_and_waits", ${scope}}
+        or run:training_ledger:ratio{part!~"attainable|forward|backward|compute|graph|model_and_waits", ${scope}}
       )
       or on (${run}) topk by (${run}) (1, group by (${run}, part) (
         label_replace(run:training_state:ranks{state=~"eval|checkpoint", ${scope}}, "part", "$1", "state", "(.+)")
