@@ -36,6 +36,7 @@ def _render(result: dict[str, Any]) -> "Group":
 
     from ..history import compared
 
+    modules = compared.module_rows(result)
     return Group(
         *(Text(clean(trouble), "bold red") for trouble in compared.troubles(result)),
         Text(clean(compared.verdict(result)), "bold"),
@@ -43,6 +44,7 @@ def _render(result: dict[str, Any]) -> "Group":
         table(compared.figure_rows(result), "", "before", "after", figures_from=1),
         Text(),
         table((row.cells for row in compared.ledger_rows(result)), *compared.LEDGER_HEADINGS, figures_from=1),
+        *((Text(), table(modules, *compared.MODULE_HEADINGS, figures_from=2)) if modules else ()),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..core.profile import DEVICE_TIME_KINDS
+from ..core.profile import DEVICE_TIME_KINDS, modules_of
 from ..core.snapshot import Snapshot
 from ..devices.peaks import table_peak
 from ..diagnosis import hangs
@@ -89,26 +89,29 @@ def _profiled(ranks: list[Snapshot]) -> tuple[list[Snapshot], list[str], list[st
 
 
 def _kernels(ranks: list[RankEvidence]) -> dict[str, Any]:
-    """The split is the mean of the ranks that have a profile, and the kernels are those of the first."""
+    """The split is the mean of the ranks that have a profile, and the kernels and modules are the first's."""
     profiles = [rank.profile for rank in ranks if rank.profile is not None]
     if not profiles:
         return {
             "device": None,
             "device_seconds": None,
             "kernels": [],
+            "modules": [],
             "matmul_flops_per_second": None,
             "peak_flops_per_second": None,
         }
     peak = next(rank.device_peak_flops_per_second for rank in ranks if rank.profile is not None)
-    known = table_peak(profiles[0]["device"])
+    if not peak and (known := table_peak(profiles[0]["device"])) is not None:
+        peak = known.flops_per_second
     return {
         "device": profiles[0]["device"],
         "device_seconds": {
             kind: fmean(each["device_seconds"][kind] for each in profiles) for kind in DEVICE_TIME_KINDS
         },
         "kernels": profiles[0]["kernels"],
+        "modules": modules_of(profiles[0], peak),
         "matmul_flops_per_second": profiles[0]["matmul_flops_per_second"],
-        "peak_flops_per_second": peak or (known and known.flops_per_second),
+        "peak_flops_per_second": peak,
     }
 
 

@@ -10,6 +10,7 @@ from ..core.words import clean, cost_sentence, duration, percent, scaled, wherea
 from .output import bars, ledger_bars, table
 
 MAX_KERNEL_NAME, MAX_WIDTH, INDENT = 60, 100, " " * 6
+TOP_MODULES = 12
 
 
 def headline(finding: dict[str, Any]) -> Text:
@@ -62,7 +63,14 @@ def _profile(result: dict[str, Any]) -> list[RenderableType]:
         )
         for kernel in result["kernels"]
     ]
-    return [*parts, Text(), table(rows, "top kernels", "kind", "ms", "calls", "FLOP/s", figures_from=2)]
+    parts += [Text(), table(rows, "top kernels", "kind", "ms", "calls", "FLOP/s", figures_from=2)]
+    modules = [
+        (row["name"], row["type"], percent(row["seconds"] / whole), scaled(row["flops"]), percent(row["mfu"]))
+        for row in result["modules"][:TOP_MODULES]
+    ]
+    if modules:
+        parts += [Text(), table(modules, "top modules", "class", "time", "FLOPs", "MFU", figures_from=2)]
+    return parts
 
 
 def findings_and_notes(result: dict[str, Any], width: int) -> list[RenderableType]:

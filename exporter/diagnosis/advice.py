@@ -41,6 +41,8 @@ ADVICE = {
     "padding": "Pack sequences, or batch those of like length and pad only to the longest.",
     "recomputation": "Apply activation checkpointing to fewer layers, as far as memory allows.",
     "unfused_optimizer": "If the optimizer has a fused form and its gradients are dense, make it with fused=True.",
+    "slow_module": "Replace a loop in it by one batched operator, use a fused kernel for it, or compile it. If one "
+    "kernel is slow, try another layout, precision or size for its tensors.",
     "eager_attention": "Use scaled_dot_product_attention; in transformers, attn_implementation='sdpa'.",
     "sync": "Keep values on the device: call .item(), .cpu() and print only every so many steps.",
     "allocator": "Do not call empty_cache() in the loop. If it is not called, memory is nearly full: use less of it, "

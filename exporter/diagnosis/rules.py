@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..core.ledger import MODEL_PARTS
-from ..core.profile import CPU
+from ..core.profile import CPU, SlowModule
 from ..devices.peaks import table_peak
 from .finding import LEAST_LOST, Finding, loss_of, numbers_of
 from .memory_words import growth_advice, growth_evidence
@@ -29,6 +29,7 @@ class Rule:
     is_estimate: bool = False  # the measure is no bound either way, which `evidence` says
     where: Callable[[RankEvidence], str | None] = lambda _: None
     sign: str = ""  # of a profile, that it measures
+    more: Callable[[RankEvidence], str] = lambda _: ""  # to follow the evidence
 
 
 def _time(*names: str) -> Measure:
@@ -126,6 +127,21 @@ def _uncompiled(rank: RankEvidence) -> float | None:
     return rank.settings["uncompiled"]["share"] if "uncompiled" in rank.settings else None
 
 
+def _slow_module(rank: RankEvidence) -> SlowModule:
+    assert rank.profile is not None
+    return rank.profile["slow_module"]
+
+
+def _what_the_module_ran(rank: RankEvidence) -> str:
+    own = _slow_module(rank)
+    times = own["seconds"] / own["explained_seconds"]
+    said = f" It takes {times:.0f} times what its work explains."
+    said += f" One call, with its backward, runs {own['operators']:,} operators."
+    if own["kernels"]:
+        said += f" The longest kernels are {', '.join(own['kernels'])}."
+    return said + (f" Nothing runs for {own['idle_share']:.0%} of its time." if own["idle_share"] > 0.5 else "")
+
+
 # Of the rows of one cause, the first that has a measure counts.
 # fmt: off
 RULES = (
@@ -154,6 +170,8 @@ RULES = (
          most=_model_time),
     Rule("unfused_optimizer", _unfused_optimizer, "The optimizer is not fused, and takes {} of the time."),
     Rule("unfused_optimizer", _unfused_in_profile, "The optimizer is not fused, and takes {} of the profile."),
+    Rule("slow_module", _sign("slow_module"), "This module loses {} of the profile.", more=_what_the_module_ran,
+         where=lambda rank: "{name} ({type})".format_map(_slow_module(rank))),
     _of_sign("eager_attention", "eager_attention",
              "Attention writes out its whole matrix of scores, which takes {} of the profile.",
              most=_with_launches("eager_attention")),
@@ -170,7 +188,7 @@ RULES = (
 
 
 def _finding(rule: Rule, lost: float, worst: RankEvidence, numbers: list[int] | None) -> Finding:
-    evidence, location = rule.evidence.format(f"{lost:.0%}"), rule.where(worst)
+    evidence, location = rule.evidence.format(f"{lost:.0%}") + rule.more(worst), rule.where(worst)
     if worst.profile and (place := worst.profile.get("sign_places", {}).get(rule.sign)):
         evidence, location = f"{evidence} This function accounts for {place['share']:.0%} of that.", place["location"]
     most = (rule.most and rule.most(worst)) or 0

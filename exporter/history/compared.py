@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from ..core.words import LEAST_SHOWN, LEDGER_HEADING, duration, percent, row_title, scaled
 
 LEDGER_HEADINGS = (LEDGER_HEADING, "before", "after", "points of MFU")
+MODULE_HEADINGS = ("module", "class", "ms before", "ms after", "change")
+MOST_MODULES, LEAST_MODULE_CHANGE = 8, 0.01  # of the time of all the modules
 
 
 class LedgerRow(NamedTuple):
@@ -75,4 +77,15 @@ def ledger_rows(result: dict[str, Any]) -> list[LedgerRow]:
             rows.append(
                 LedgerRow((row_title(row), before, after, f"{round(100 * row['mfu_gained'], 2) + 0.0:+.2f}"), shares)
             )
+    return rows
+
+
+def module_rows(result: dict[str, Any]) -> list[tuple[str, ...]]:
+    """Under `MODULE_HEADINGS`, those that changed most. Times are of one forward and backward of the model."""
+    whole = max(sum(row["seconds"][side] for row in result["modules"]) for side in (0, 1))
+    rows: list[tuple[str, ...]] = []
+    for row in result["modules"][:MOST_MODULES]:
+        before, after = (1000 * seconds for seconds in row["seconds"])
+        if abs(after - before) >= 1000 * LEAST_MODULE_CHANGE * whole:
+            rows.append((row["name"], row["type"], f"{before:.1f}", f"{after:.1f}", f"{after - before:+.1f}"))
     return rows

@@ -92,7 +92,7 @@ class Recorder:
         )
         self.functions = CompiledFunctionWatcher(self.forward, self.models, self.phases, errors)
         self.updates = UpdateRecorder(self._step, self.phases, self.forward, self.boundary, checks, graphs, errors)
-        self.profiler = StepProfiler(self._step, self.phases, self._run, graphs, errors)
+        self.profiler = StepProfiler(self._step, self.phases, self._run, graphs, self.models.roots, errors)
         self.graphs = GraphRecorder(
             graphs,
             self._step,

@@ -32,6 +32,13 @@ class _NotForSubclasses:
         return (self._wrapper if type(instance) is self._owner else self._original).__get__(instance, kind)
 
 
+def unpatched(value: Any) -> Any:
+    """What a replacement stands in for, or else the value itself."""
+    while (before := getattr(value, _REPLACED, _INHERITED)) is not _INHERITED:
+        value = before
+    return value
+
+
 class Patcher:
     """A set of replacements that can be undone. It keeps no class alive."""
 

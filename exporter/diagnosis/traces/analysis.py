@@ -7,16 +7,18 @@ from ...core.job_settings import JobSettings
 from ...core.profile import CPU, DEVICE_TIME_KINDS, UNKNOWN_DEVICE, Kernel, Profile
 from ...runtime.collector import collector_paused
 from .events import Event, NotATraceError, Trace, read_trace
+from .module_calls import ModuleCalls
+from .modules import forwards_in, own_work, rows_of
 from .nesting import Nesting
 from .rates import flops_by_piece
-from .signs import signs_of
-from .spans import Span, length, union, without
+from .signs import eager_attention, signs_of
+from .slow_module import slow_module
+from .spans import MICROSECOND, Span, length, union, without
 from .work import Piece, device_pieces, host_pieces
 
 TOP_KERNELS = 8
 MAX_NAME_LENGTH = 120
 LEAST_KNOWN_SHARE = 0.5  # of the time of some kernels, for the rate of those with known shapes to stand for them all
-MICROSECOND = 1e-6
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction", "triton_poi_", "triton_red_", "triton_per_")
 
 
@@ -86,8 +88,15 @@ def analyse(path: Path) -> Profile:
             raise NotATraceError("it has no kernels and no operators. Was it written by torch's profiler?")
         times, idle = split(pieces)
         flops = flops_by_piece(pieces)
-        signs, places = signs_of(trace, nesting, pieces, idle)
-        return Profile(
+        scores, calls = eager_attention(trace, nesting, pieces), ModuleCalls(trace)
+        work = own_work(calls, nesting, pieces, idle, trace.has_device)
+        slow, its_work = slow_module(work, sum(times.values()), {piece.event for piece in scores}) or (None, [])
+        # What the slow module takes is under no other sign.
+        its_pieces = {piece.event for own in its_work for each in own.operations for piece in each.pieces}
+        other_pieces = [piece for piece in pieces if piece.event not in its_pieces]
+        other_idle = without(idle, union(span for own in its_work for span in own.idle))
+        signs, places = signs_of(trace, nesting, other_pieces, other_idle, scores)
+        profile = Profile(
             rank=trace.rank,
             device=(trace.device or UNKNOWN_DEVICE) if trace.has_device else CPU,
             device_seconds={kind: time * MICROSECOND for kind, time in times.items()},
@@ -97,3 +106,9 @@ def analyse(path: Path) -> Profile:
             sign_places=places,
             settings=_settings(trace),
         )
+        if work:
+            profile["modules"], profile["forwards"] = rows_of(work), forwards_in(work)
+        if slow is not None:
+            profile["slow_module"] = slow
+            profile["sign_seconds"]["slow_module"] = slow["seconds"] - slow["explained_seconds"]
+        return profile

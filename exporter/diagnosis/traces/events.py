@@ -3,11 +3,12 @@
 import gzip
 import io
 import json
+import math
 import zlib
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -39,6 +40,7 @@ class Arguments(msgspec.Struct, gc=False, frozen=True):
     """What the analysis reads of an event's arguments. The lists are parsed only for the few that need them."""
 
     correlation: int | None = None  # shared by a launch and its kernels
+    sequence: int | None = msgspec.field(default=None, name="Sequence number")  # shared by an operator and its backward
     shapes: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input Dims")
     types: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input type")
     values: msgspec.Raw = msgspec.field(default=_ABSENT, name="Concrete Inputs")
@@ -66,10 +68,12 @@ class Event(msgspec.Struct, gc=False, eq=False):
 
     def shapes(self) -> list[tuple[int, ...]]:
         """One for each argument; empty for one that is no single tensor."""
-        return [
-            tuple(shape) if isinstance(shape, list) and all(type(size) is int for size in shape) else ()
-            for shape in self.listed("shapes")
-        ]
+        return [tuple(shape) if _is_shape(shape) else () for shape in self.listed("shapes")]
+
+
+def _is_shape(value: object) -> bool:
+    is_sizes = isinstance(value, list) and all(type(size) is int and size >= 0 for size in value)
+    return is_sizes and math.prod(cast(list[int], value)) < 2**63
 
 
 class _Device(msgspec.Struct):

@@ -47,7 +47,7 @@ def _scores_of(event: Event) -> set[tuple[int, ...]]:
     return {(math.prod(shape[:-2]), *shape[-2:]) for shape in shapes}
 
 
-def _eager_attention(trace: Trace, nesting: Nesting, pieces: list[Piece]) -> list[Piece]:
+def eager_attention(trace: Trace, nesting: Nesting, pieces: list[Piece]) -> list[Piece]:
     """All that reads or makes a matrix of scores: the result of a batched product, which goes through a softmax."""
     scores = {shape for event in trace.operators if event.name in _SOFTMAX for shape in _scores_of(event)}
     scores &= {
@@ -107,15 +107,18 @@ def _place(times: dict[str | None, float], whole: float) -> Place | None:
 
 
 def signs_of(
-    trace: Trace, nesting: Nesting, pieces: list[Piece], idle: list[Span]
+    trace: Trace, nesting: Nesting, pieces: list[Piece], idle: list[Span], scores: list[Piece]
 ) -> tuple[dict[str, float], dict[str, Place]]:
-    """Microseconds by sign, and where in the program they arise. No idle time is under two signs."""
+    """Microseconds by sign, and where in the program they arise. No idle time is under two signs.
+
+    `scores` are the pieces of `eager_attention`.
+    """
     fetches = _ranges(trace, "enumerate(DataLoader)")
     updates, update_ranges = _unfused_updates(trace, nesting, pieces)
     not_fetching = without(idle, fetches)
     gaps = without(not_fetching, update_ranges)
     idling = {"loader": _within(idle, fetches)}
-    working = {"eager_attention": _eager_attention(trace, nesting, pieces)}
+    working = {"eager_attention": scores}
     after_syncs: list[tuple[Event, float]] = []
     if trace.has_device:
         device_gaps, after_syncs = _device_gaps(trace, nesting, pieces, gaps)

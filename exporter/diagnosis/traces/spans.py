@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from operator import itemgetter
 
 Span = tuple[float, float]
+MICROSECOND = 1e-6  # the unit of a trace's times
 
 
 def union(spans: Iterable[Span]) -> list[Span]:

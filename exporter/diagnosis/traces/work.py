@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 
+from ...core.profile import MODULE_LABEL
 from .events import Event, Trace
 from .nesting import Nesting
 from .spans import Span, union, without
@@ -27,7 +28,7 @@ _OPERATORS = {
     "memory": r"aten::(copy_|fill_|zero_)",
 }
 # Ranges that a program or the profiler labels, in which the host may do anything.
-_LABEL = re.compile(r"ProfilerStep#|enumerate\(DataLoader\)|Optimizer\.")
+_LABEL = re.compile(r"ProfilerStep#|enumerate\(DataLoader\)|Optimizer\.|" + re.escape(MODULE_LABEL))
 
 
 @dataclass(slots=True)

@@ -56,6 +56,7 @@ BESIDE_THE_ADAPTERS = (
     ("PyTorch", "`Module._call_impl`, during an audit, until compiled code runs", "To see which layers ran"),
     ("PyTorch", "The functions that start a profiler, during an audit or a profile", "To give way to yours"),
     ("PyTorch", "Kineto, during a profile", "To record it"),
+    ("PyTorch", "`Module.__call__` while dynamo is off, and dynamo's switch, during a profile", "To mark each module"),
     ("Python", "A pending call, or the collector's thresholds, at a profile's limit", "To end it on its own thread"),
     ("Python", "A pending call, while a rank is quiet", "To see whether the main thread runs Python"),
     ("C", "An exit handler, in a child that is forked after a profile", "Kineto would keep it from exiting"),

@@ -5,6 +5,7 @@ from threading import get_ident
 from types import MethodType
 from typing import Any
 
+from ...torch_compat.patcher import unpatched
 from ...torch_compat.private_api import compile_callback, dynamo_is_tracing, dynamo_skip_frame, is_compiling
 from .. import active
 
@@ -57,4 +58,4 @@ class RecordedCall:
         return self._original(module, kind or type(module))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self._own_call or self._original(None, self._owner),), 0)
+        return operator.getitem, ((self._own_call or unpatched(self._original(None, self._owner)),), 0)

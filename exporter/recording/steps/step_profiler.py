@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import perf_counter, sleep
 
@@ -18,6 +19,7 @@ from ..models.run_info import RunInfoBuilder
 from ..timing.phase_tracker import PhaseTracker
 from . import profile_memory
 from .captured_graphs import CapturedGraphs
+from .module_labels import ModuleLabels
 from .open_step import OpenStep
 from .profile_memory import ProfileMemory
 
@@ -43,7 +45,13 @@ class StepProfiler:
     """Carries out one order at a time, which any thread may place. It catches its own errors."""
 
     def __init__(
-        self, step: OpenStep, phases: PhaseTracker, run: RunInfoBuilder, graphs: CapturedGraphs, errors: ErrorReporter
+        self,
+        step: OpenStep,
+        phases: PhaseTracker,
+        run: RunInfoBuilder,
+        graphs: CapturedGraphs,
+        roots: Callable[[], list[torch.nn.Module]],
+        errors: ErrorReporter,
     ) -> None:
         self.order: ProfileOrder | None = None
         self.busy_until = 0.0  # the end of its own latest work, which is no delay of the run's
@@ -51,7 +59,9 @@ class StepProfiler:
         self._phases = phases
         self._run = run
         self._graphs = graphs
+        self._roots = roots
         self._errors = errors
+        self._labels = ModuleLabels(partial(errors.report, "profile"))
         self._kineto: Kineto | None = None
         self._memory: ProfileMemory | None = None  # while it records
         self._bytes_after_forward = 0
@@ -170,6 +180,7 @@ class StepProfiler:
     def _start(self, profile: Kineto) -> None:
         self._memory = ProfileMemory(self._bytes_after_forward)
         self._deadline = perf_counter() + MAX_SECONDS
+        self._labels.begin(self._roots())
         profile.start()
 
     def _advance(self, order: ProfileOrder) -> None:
@@ -195,6 +206,7 @@ class StepProfiler:
         order.is_over = True
 
     def _stop(self, path: Path | None, detaches: bool) -> None:
+        self._labels.end()
         if self._kineto is not None:
             self._step.is_profiled = True
             self._kineto.stop(path, detaches)
