@@ -12,7 +12,7 @@ from ..flops.cost import MEDIA
 from ..flops.formula import UnknownModelError, architecture_of
 from ..tools.planning.plan import UNSPLIT, ModelSize, amount, batch_figures, run_figures, sizing_of
 from ..tools.planning.sizes import DEFAULT_SEQ_LENGTH, Sizes, area
-from ..tools.planning.source import ModelSource, adapter_in, check_counts, find_model, lora
+from ..tools.planning.source import ModelSource, adapter_of, check_counts, find_model
 from .output import Json, TrustRemoteCode, console, one_of, print_json, progress, table
 
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM")
@@ -51,14 +51,6 @@ def _sizing(source: ModelSource, sizes: Sizes, trust_remote_code: bool) -> Model
         from ..tools.planning.meta_device_sizing import sizing_by_building
 
         return sizing_by_building(source, sizes, trust_remote_code)
-
-
-def _adapter(folder: str | None, rank: int | None, targets: str | None) -> dict[str, Any] | None:
-    if rank is None and targets is not None:
-        raise ValueError("--lora-target needs --lora-rank")
-    if folder is not None and rank is not None:
-        raise ValueError("give either --adapter or --lora-rank")
-    return lora(rank, targets) if rank else None if folder is None else adapter_in(folder)
 
 
 def _show(name: str, sizes: Sizes, figures: dict[str, Any]) -> None:
@@ -123,7 +115,7 @@ def flops(
         frames=frames,
         audio_seconds=audio_seconds,
     )
-    sizing = _sizing(find_model(name, _adapter(adapter, lora_rank, lora_target)), sizes, trust_remote_code)
+    sizing = _sizing(find_model(name, adapter_of(adapter, lora_rank, lora_target)), sizes, trust_remote_code)
     figures = {"batch_size": batch_size, **sizes.used, **batch_figures(sizing, batch_size, counted_as)}
 
     by_samples = MEDIA in sizing.sample or (samples, samples_per_second) != (None, None)

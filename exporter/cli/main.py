@@ -19,6 +19,7 @@ COMMANDS = (
     "summary",
     "compare",
     "flops",
+    "plan",
     "perplexity",
     "report",
     "doctor",
@@ -61,7 +62,7 @@ def _translate_llamafactory_flags(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["flops"]:
+    if sys.argv[1:2] in (["flops"], ["plan"]):
         # typer validates with pydantic, which would first search every installed package for plugins.
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     if isinstance(sys.stdout, io.TextIOWrapper):

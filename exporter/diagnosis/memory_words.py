@@ -23,6 +23,7 @@ _LIMITS = {
     "address_space": "the {} of address space that `ulimit -v` allows",
 }
 _SMALLER_BATCH = "Use a smaller micro-batch, and accumulate gradients to keep the batch of a step."
+_PLAN = "For a language model, `mfu-exporter plan` says what fits."
 
 
 def size(count: float) -> str:
@@ -197,4 +198,6 @@ def _advice(report: OutOfMemory) -> str:
 
 def out_of_memory_lines(report: OutOfMemory) -> tuple[str, str]:
     """The evidence, and the advice."""
-    return " ".join(filter(None, (_request(report), _contents(report), _history(report)))), _advice(report)
+    evidence = " ".join(filter(None, (_request(report), _contents(report), _history(report))))
+    is_of_training = report.get("kind") not in ("host", "shared") and report.get("weight_bytes")
+    return evidence, f"{_advice(report)} {_PLAN}" if is_of_training else _advice(report)

@@ -195,8 +195,8 @@ FEATURES = (
     ),
     Feature(
         "sizing",
-        "`mfu-exporter flops` takes only the models that have a formula",
-        {"torch._subclasses": "FakeTensorMode"},
+        "`mfu-exporter flops` takes only the models that have a formula, and `plan` takes none",
+        {"torch._subclasses": "FakeTensorMode FakeTensor", "torch.utils._python_dispatch": "TorchDispatchMode"},
         builds_on=("trace",),
     ),
 )

@@ -56,8 +56,15 @@ def lora(rank: int, targets: str | None) -> dict[str, Any]:
     }
 
 
-def adapter_in(name: str) -> dict[str, Any]:
-    return read_config(locate(name, [ADAPTER_FILE]))
+def adapter_of(folder: str | None, rank: int | None, targets: str | None) -> dict[str, Any] | None:
+    """From the flags `--adapter`, `--lora-rank` and `--lora-target`."""
+    if rank is None and targets is not None:
+        raise ValueError("--lora-target needs --lora-rank")
+    if folder is not None and rank is not None:
+        raise ValueError("give either --adapter or --lora-rank")
+    if rank is not None:
+        return lora(rank, targets)
+    return None if folder is None else read_config(locate(folder, [ADAPTER_FILE]))
 
 
 def find_model(name: str, adapter: Mapping[str, Any] | None) -> ModelSource:
