@@ -16,9 +16,8 @@ from .peaks import Peak
 FORMAT_VERSION = 1
 CPU_BUDGET_SECONDS = 0.12  # for each of two precisions
 BUSY_SHARE = 0.2  # of a measurement's time, for which its threads may wait for a core
-BANDWIDTH_VALUES, BANDWIDTH_TRIES = 2**18, 12
-_TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-MEASURABLE = tuple(_TORCH_DTYPES)
+TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+MEASURABLE = tuple(TORCH_DTYPES)
 
 
 def _seconds_kept_waiting() -> float:
@@ -50,7 +49,7 @@ def _best_rate(device: Any, dtype: str, budget_seconds: float) -> float:
         while True:
             # Varied values, since a chip that multiplies constants draws less power and clocks higher.
             ramp = torch.arange(size, dtype=torch.float32, device=device)
-            matrix = torch.outer(ramp, ramp + 0.5).remainder(1.7).sub(0.85).to(getattr(torch, _TORCH_DTYPES[dtype]))
+            matrix = torch.outer(ramp, ramp + 0.5).remainder(1.7).sub(0.85).to(getattr(torch, TORCH_DTYPES[dtype]))
             product = torch.empty_like(matrix)
             fastest = math.inf
             for _ in range(3):
@@ -90,19 +89,6 @@ def cpu_peak(name: str, dtype: str | None) -> Peak | None:
                 return None
         peaks.append(peak)
     return max(peaks, key=lambda peak: peak.flops_per_second)
-
-
-def cpu_bandwidth() -> float:
-    """Bytes a second, in a sum of tensors of the size of a small model's activations. It takes milliseconds."""
-    import torch
-
-    left, right, result = (torch.ones(BANDWIDTH_VALUES, dtype=torch.float32, device="cpu") for _ in range(3))
-    fastest = math.inf
-    for _ in range(BANDWIDTH_TRIES):
-        began = time.perf_counter()
-        torch.add(left, right, out=result)
-        fastest = min(fastest, time.perf_counter() - began)
-    return 3 * result.nbytes / fastest
 
 
 def cpu_key(name: str, threads: int) -> str:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from ..runtime.errors import ErrorReporter
 from ..runtime.signals import ignoring
 from . import calibration
+from .cpu_speeds import cpu_speeds
 from .peaks import Peak, table_peak
-from .speeds import Speeds, card_named, measured_speeds
+from .speeds import Speeds, card_named
 
 if TYPE_CHECKING:
     from .nvml import Gpu
@@ -160,7 +161,7 @@ def _with_speeds(hardware: Hardware) -> Hardware:
         return hardware
     if peak.source == "user" and (peak := hardware.cards[0].peak(peak.dtype or None)) is None:
         return hardware
-    return replace(hardware, cpu_speeds=measured_speeds(peak.flops_per_second, calibration.cpu_bandwidth(), peak.dtype))
+    return replace(hardware, cpu_speeds=cpu_speeds(peak))
 
 
 def _with_peak(

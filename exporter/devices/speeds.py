@@ -121,9 +121,3 @@ def cards() -> dict[str, Card]:
 def card_named(name: str, sm_count: int | None = None) -> Card | None:
     """None for one with no basis, and for a slice of a card."""
     return cards().get(whole_card(name, sm_count) or "")
-
-
-def measured_speeds(flops_per_second: float, bytes_per_second: float, dtype: str) -> Speeds:
-    """A CPU's. Its rates were those of real kernels, so nothing is taken off them."""
-    kernels = Kernels(0, 1, STREAMING_SHARE, 1, 0, 0, 1)
-    return Speeds(kernels, flops_per_second, bytes_per_second / STREAMING_SHARE, _VALUE_BYTES.get(dtype, 2), "measured")

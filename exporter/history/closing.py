@@ -36,13 +36,12 @@ def closing_lines(ranks: list[Snapshot], settings: Settings, has_said_verdict: b
     scope = _scope(sorted(rank.rank for rank in ranks), ranks[0].world_size)
     verdict = summary["verdict"]
     is_good = verdict["kind"] in GOOD_KINDS and not has_said_verdict
-    title = sentences.title(summary)
+    title, remarks = sentences.title(summary), " ".join(attainable_remarks(summary["attainable"]))
     opening = [f"{title} {sentences.fate(summary)}. These figures cover {scope}."]
     opening += detail_lines(verdict["evidence"], verdict["advice"])
     lines = [
         *([f"the figures of {title} cover {scope}."] if has_said_verdict else opening),
-        f"  {sentences.verdict(summary)} ({sentences.method(summary)})",
-        *(f"  {remark}" for remark in attainable_remarks(summary["attainable"])),
+        f"  {sentences.verdict(summary)} ({sentences.method(summary)})" + (f". {remarks}" if remarks else ""),
         f"  {sentences.totals(summary)}",
         f"  {LEDGER_HEADING}: " + "; ".join(parts),
         *[f"  top finding: {sentences.top_finding(summary)}"] * is_good,

@@ -33,7 +33,8 @@ def test_it_gives_mfu_and_its_method_the_totals_the_parts_and_the_top_finding(ca
     assert "masked convention, FLOPs: formula" in mfu
     assert totals.startswith("  4 steps, 304 tokens, ")
     assert totals.endswith(" 0 GPU-hours")
-    assert parts.startswith("  where the time went: useful work at the attainable rate ")
+    assert parts.startswith("  where the time went: ")
+    assert "forward" in parts
     assert "top finding: " in finding
 
 
