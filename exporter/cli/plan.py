@@ -18,7 +18,7 @@ MAX_SEQ_LENGTH, MAX_ACCUMULATION = 2**20, 10**6
 ERRORS = {
     "peak_memory_bytes": {"median": 0.05, "nine_in_ten": 0.20},
     "largest_batch_size": {"median": 0.0, "nine_in_ten": 0.10},
-    "tokens_per_second_per_device": {"median": 0.14, "nine_in_ten": 0.40},
+    "tokens_per_second_per_device": {"median": 0.13, "nine_in_ten": 0.39},
 }
 
 

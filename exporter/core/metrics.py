@@ -7,12 +7,11 @@ from operator import attrgetter
 from time import time
 from typing import Literal
 
-from .attainable import attained_share
 from .evidence import hotspots
 from .ledger import Row, restored, shares_of, summed, with_attainable, with_wasted_flops
 from .phases import PAUSE_PHASES
 from .profile import device_time_shares
-from .snapshot import ENDED_STATES, Snapshot
+from .snapshot import ENDED_STATES, Snapshot, recently_attained_share
 
 Kind = Literal["gauge", "counter", "histogram"]
 Points = Iterable[tuple[tuple[str, ...], float]]  # (values of the metric's own labels, value)
@@ -79,7 +78,7 @@ def _ledger(snapshot: Snapshot) -> Points:
         return ()
     ledger = restored(snapshot.evidence["recent"]["ledger"])
     ledger = with_wasted_flops(ledger, snapshot.padding_share, snapshot.recomputation_share)
-    shares = shares_of(with_attainable(ledger, attained_share(snapshot.mfu, snapshot.attainable)))
+    shares = shares_of(with_attainable(ledger, recently_attained_share(snapshot)))
     kept = sorted(shares, key=shares.__getitem__)[1 - MAX_LEDGER_SERIES :]
     rows = summed((row if row in kept else Row("other"), share) for row, share in shares.items())
     return [((row.part, row.location or ""), share) for row, share in rows.items()]

@@ -1,12 +1,13 @@
 """Everything that the agent knows at one moment."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from html import escape
 from time import time
 from typing import Any
 
-from .attainable import Attainable
+from .attainable import Attainable, attained_share
 from .divergence import Divergence
 from .ending import BriefVerdict, Ending
 from .evidence import Evidence
@@ -161,6 +162,15 @@ def without_samples(snapshot: Snapshot) -> Snapshot:
 def memory_capacity(snapshot: Snapshot) -> float:
     """The bytes of the rank's smallest GPU, or 0 if that is unknown."""
     return min((gpu.get("memory_capacity_bytes", 0) for gpu in snapshot.gpus.values()), default=0)
+
+
+def recently_attained_share(snapshot: Snapshot) -> float | None:
+    """Of the recent ledger's time, what a tuned job needs. That ledger is seldom of the same steps as the MFU."""
+    share, recent = attained_share(snapshot.mfu, snapshot.attainable), snapshot.evidence.get("recent")
+    if not (share and recent and snapshot.step_seconds):
+        return None
+    of_a_step = share * snapshot.step_seconds / (1 - (snapshot.overdue_share or 0))
+    return of_a_step * recent["steps"] / (sum(seconds for *_, seconds in recent["ledger"]) or math.inf)
 
 
 def counters_only(snapshot: Snapshot) -> Snapshot:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from time import time
 
-from ..core.attainable import attained_share
 from ..core.divergence import Divergence
 from ..core.ending import Ending
 from ..core.evidence import ComparedStep, Slowdown
@@ -13,7 +12,7 @@ from ..core.job_settings import JobSettings
 from ..core.ledger import Ledger, by_part, restored, shares_of
 from ..core.memory import HostMemory, MemoryGrowth
 from ..core.profile import Profile
-from ..core.snapshot import ENDED_STATES, Snapshot, memory_capacity
+from ..core.snapshot import ENDED_STATES, Snapshot, memory_capacity, recently_attained_share
 from ..core.stall import Stall
 
 NORMAL_THROTTLING = "power_cap"
@@ -81,7 +80,7 @@ class RankEvidence:
             compared_steps=recent["compared_steps"] if recent else (),
             padding_share=snapshot.padding_share,
             recomputation_share=snapshot.recomputation_share,
-            attained_share=attained_share(snapshot.mfu, snapshot.attainable),
+            attained_share=recently_attained_share(snapshot),
             memory_share=quotient(snapshot.allocator_peak_bytes, memory_capacity(snapshot)),
             throttled_share=_throttled_share(snapshot),
             settings=evidence.get("settings", {}),

@@ -13,6 +13,8 @@ from exporter.core.attainable import Attainable, TunedStep, combined
 from exporter.core.ledger import Row, with_attainable
 from exporter.devices.peaks import table_peak, whole_card
 from exporter.devices.speeds import card_named, cards
+from exporter.diagnosis.job_ledger import job_ledger
+from exporter.diagnosis.rank_evidence import RankEvidence
 from exporter.flops.cost import CAUSAL, CostModel, Matrix, Term, merged, text_batch
 from tests.support.models import Loop, SmallGPT, llama, mlp, tokens, untabled_llama
 from tests.support.nvml import pretend_gpu
@@ -187,6 +189,15 @@ def test_its_row_comes_out_of_the_models_own_and_the_ledger_keeps_its_sum(forwar
     assert sum(ledger.values()) == pytest.approx(forward + backward + data)
     assert ledger[Row("data")] == data
     assert ledger[Row("attainable")] == pytest.approx(min(forward + backward, share * sum(ledger.values())))
+
+
+def test_in_a_slowdown_its_row_is_of_the_slow_steps_alone():
+    """A step needs 0.5 s. The last minute's took 1 s on average, and the ledger has ten of 2 s."""
+    attainable = Attainable(mfu=0.4, unavailable=None, source="table", limit=None)
+    recent = {"ledger": [("forward", None, None, 8.0), ("data", None, None, 12.0)], "steps": 10, "compared_steps": []}
+    rates = {"mfu": 0.2, "step_seconds": 1.0, "attainable": attainable}
+    rank = RankEvidence.of(exporter.Snapshot("sft", 0, 1, "training", evidence={"recent": recent}, **rates))
+    assert job_ledger([rank])[Row("attainable")] == pytest.approx(5)
 
 
 def test_the_least_times_of_ranks_add_up():
