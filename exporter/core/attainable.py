@@ -21,7 +21,7 @@ LIMITS = {
     "small_batch": "the batch is small",
     "narrow_matrices": "the matrices are narrow",
     "small_experts": "each expert gets few tokens",
-    "attention": "much of the work is attention",
+    "attention": "attention is slow for its FLOPs",
 }
 REASONS = {
     "unknown_device": "the speed of this device's kernels is not known",

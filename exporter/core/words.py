@@ -29,6 +29,11 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 
 
+def fine_percent(share: float) -> str:
+    """With two digits, however small it is."""
+    return percent(share) if share >= 0.01 else f"{100 * share:.2g}%"
+
+
 def duration(seconds: float) -> str:
     """As in "4.2 s", "5 min 3 s" or "27 h 10 min"."""
     if seconds < 59.5:
@@ -46,7 +51,7 @@ def how_counted(info: Mapping[str, str]) -> str:
 
 def of_attainable(attainable: Attainable | None) -> str:
     """To follow an MFU, as in " of an attainable 52.0%"."""
-    return f" of an attainable {percent(attainable['mfu'])}" if attainable and attainable["mfu"] else ""
+    return f" of an attainable {fine_percent(attainable['mfu'])}" if attainable and attainable["mfu"] else ""
 
 
 def attainable_remarks(attainable: Attainable | None) -> list[str]:
@@ -87,7 +92,7 @@ def row_title(row: Mapping[str, Any]) -> str:
     if row["detail"] in STARTUP_TITLES:
         title += f": {STARTUP_TITLES[row['detail']]}"
     elif row["detail"] == REST:
-        title += ", beyond that"
+        title += " beyond the attainable"
     if row["location"] is None:
         return title
     return str(row["location"]) if row["part"] == "other" else f"{title}, at {row['location']}"

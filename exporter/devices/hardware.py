@@ -14,7 +14,7 @@ from ..runtime.signals import ignoring
 from . import calibration
 from .cpu_speeds import cpu_speeds
 from .peaks import Peak, table_peak
-from .speeds import Speeds, card_named
+from .speeds import Speeds, speeds_of
 
 if TYPE_CHECKING:
     from .nvml import Gpu
@@ -54,9 +54,8 @@ class Hardware:
         """Of one card, in the precision of the peak, or in a model's `dtype` if that has fewer bits."""
         if self.peak is None or self.cpu_speeds is not None or len({card.name for card in self.cards}) != 1:
             return self.cpu_speeds
-        if (card := card_named(self.cards[0].name, self.cards[0].sm_count)) is None:
-            return None
-        return card.speeds(dtype if dtype in ("fp8", "fp4") else self.peak.dtype or "bf16")
+        precision = dtype if dtype in ("fp8", "fp4") else self.peak.dtype or "bf16"
+        return speeds_of(self.cards[0].name, self.cards[0].sm_count, precision)
 
     @property
     def name(self) -> str:

@@ -121,3 +121,9 @@ def cards() -> dict[str, Card]:
 def card_named(name: str, sm_count: int | None = None) -> Card | None:
     """None for one with no basis, and for a slice of a card."""
     return cards().get(whole_card(name, sm_count) or "")
+
+
+@cache
+def speeds_of(name: str, sm_count: int | None, dtype: str) -> Speeds | None:
+    card = card_named(name, sm_count)
+    return None if card is None else card.speeds(dtype)

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from ..core.words import PART_NAMES, duration, how_counted, of_attainable, percent, run_title, scaled, whereabouts
+from ..core.words import PART_NAMES, duration, fine_percent, how_counted, of_attainable, run_title, scaled, whereabouts
 from .summary import Summary
 
 DROP_HEADINGS = ("drop after", "lasted", "lost", "cause")
@@ -33,16 +33,14 @@ def unlisted_verdict(summary: Summary) -> list[str]:
     return [f"The run {end['text']}. {end['evidence']}".strip()]
 
 
-def _mfu(share: float) -> str:
-    return percent(share) if share >= 0.01 else f"{100 * share:.2g}%"
-
-
 def verdict(summary: Summary) -> str:
     if (mfu := summary["mfu"]) is None:
         return f"MFU is absent ({summary['unavailable']})"
     others = {"after warm-up": summary["steady_mfu"], "counting restarts": summary["mfu_with_restarts"]}
-    apart = [f"{_mfu(each)} {when}" for when, each in others.items() if each and abs(each - mfu) > LEAST_APART * mfu]
-    return ", ".join([f"MFU {_mfu(mfu)}{of_attainable(summary['attainable'])}", *apart])
+    apart = [
+        f"{fine_percent(each)} {when}" for when, each in others.items() if each and abs(each - mfu) > LEAST_APART * mfu
+    ]
+    return ", ".join([f"MFU {fine_percent(mfu)}{of_attainable(summary['attainable'])}", *apart])
 
 
 def method(summary: Summary) -> str:

@@ -175,7 +175,7 @@ def test_the_record_its_page_and_the_closing_lines_have_it(on_card, tmp_path, ca
     (row,) = (row for row in summary["ledger"] if row["part"] == "attainable")
     assert row["share"] == pytest.approx(summary["steady_mfu"] / summary["attainable_mfu"])
     for text in (capfd.readouterr().err, (tmp_path / "page.html").read_text()):
-        assert f"of an attainable {last.attainable_mfu:.1%}" in text
+        assert f"of an attainable {100 * last.attainable_mfu:.2g}%" in text
         assert "because the batch is small" in text
         assert "scaled from A100-80GB-SXM" in text
 
