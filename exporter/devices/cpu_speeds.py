@@ -1,8 +1,10 @@
 """Measuring what a CPU makes of small kernels, beside the large products that give its peak."""
 
 import math
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from .calibration import TORCH_DTYPES
 from .peaks import Peak
@@ -23,11 +25,28 @@ def _fastest(work: Callable[[], object]) -> float:
     return fastest
 
 
-def cpu_speeds(peak: Peak) -> Speeds:
-    """In the precision of its measured `peak`. It draws no random number."""
+def cpu_speeds(peak: Peak) -> Speeds | None:
+    """In the precision of its measured `peak`, or None if torch cannot run these kernels.
+
+    They run on a new thread, which has none of the program's modes, and which the program's profiler does not see.
+    """
+    measured: list[Speeds] = []
+
+    def measure() -> None:
+        with suppress(RuntimeError):
+            measured.append(_measured(peak))
+
+    thread = threading.Thread(target=measure, name="mfu-exporter-probe")
+    thread.start()
+    thread.join()
+    return measured[0] if measured else None
+
+
+def _measured(peak: Peak) -> Speeds:
+    """It draws no random number."""
     import torch
 
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad():
         rows = torch.full((ROWS, WIDTH), 0.01, dtype=getattr(torch, TORCH_DTYPES[peak.dtype]), device="cpu")
         weight, heads, wide = rows[:WIDTH], rows.view(HEADS, -1, WIDTH), rows.repeat(1, 4)
         least = _fastest(lambda: rows[:1] @ weight)
