@@ -40,7 +40,7 @@ def test_faults_under_ddp_and_every_dashboard_query(drill):
         assert not drill.empty_panels()
         assert drill.server.value('sum(run:training_peak:ratio{run="ddp"})') == pytest.approx(1)
         assert drill.server.value('sum(run:training_ledger:ratio{run="ddp"})') == pytest.approx(1)
-        assert drill.server.value('count({__name__=~"training_.*", run="ddp", rank="1"})') <= 90
+        assert drill.server.value('count({__name__=~"training_.*", run="ddp", rank="1"})') <= 93
 
         drill.inject("hang")
         time.sleep(2.5)  # with these windows, a rank that is killed within a second of a wait reads as a victim

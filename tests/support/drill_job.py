@@ -8,6 +8,7 @@ import itertools
 import os
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import exporter
-from exporter.devices import sensors
+from exporter.devices import sensors, speeds
 from tests.support.models import llama, mask_of, tokens
 from tests.support.nvml import pretend_gpu
 
@@ -49,6 +50,8 @@ sensors.POLL_SECONDS = 0.3
 if RANK == 1:
     os.environ["FAKE_NVML_STATE"] = str(FOLDER / "fault")
 pretend_gpu()
+# The GPU that stands in is as slow as the peak below, so that the job has an attainable MFU.
+speeds.KERNELS["H200-SXM"] = replace(speeds.KERNELS["H200-SXM"], least_seconds=0.003)
 (FOLDER / f"{RANK}.pid").write_text(str(os.getpid()))
 # The drill scrapes twice a second. A quicker exit would let it see a sibling fail within the rules' second of doubt.
 atexit.register(time.sleep, 2)
