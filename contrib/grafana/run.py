@@ -163,7 +163,7 @@ def health():
     mfu = {
         "MFU": recorded("mfu:ratio"),
         "without evaluation and checkpoints": recorded("mfu_between_pauses:ratio"),
-        "attainable": attainable,
+        "attainable": f"{attainable} unless {OVERDUE}",
         "baseline": f"{recorded('mfu_baseline:ratio')} unless {OVERDUE}",
         "updates alone, in RL": f"{reading('avg', 'update_mfu_ratio')} unless {OVERDUE}",
     }

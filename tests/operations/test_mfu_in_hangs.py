@@ -30,6 +30,7 @@ def test_a_hang_has_no_mfu_after_a_pause_a_restart_or_a_kill(check):
 def test_no_panel_shows_an_mfu_in_a_hang(check):
     rank = Rank()
     rank.gauges |= {"training_mfu_ratio": 0.4, "training_update_mfu_ratio": 0.4}
+    rank.gauges["training_attainable_mfu_ratio"] = 0.6
     titles = "MFU", "MFU by rank", "Fleet MFU", "Fleet MFU over time"
     asked = [target["expr"] for panel in PANELS if panel["title"] in titles for target in panel["targets"]]
     shown = [f"count(({filled(query, 900, run='sft', namespace='team')}) > 0)" for query in asked]
