@@ -22,7 +22,7 @@ def drill(tmp_path_factory, nvml_library):
     with ExitStack() as stack:
         made = Drill(tmp_path_factory.mktemp("vmalert"), stack, nvml_library, values, runs)
         made.server = stack.enter_context(made.victoria_metrics())
-        made.settling_seconds = 6
+        made.settling_seconds, made.most_seconds = 6, 180  # a hang alone has taken 86 s on a busy machine
         yield made
 
 

@@ -38,7 +38,7 @@ def short_values(interval, window, short_window, wait):
 class Drill:
     """`every` repeats each alert that fires, and `example` notifies as the shipped configuration does."""
 
-    settling_seconds = 2
+    settling_seconds, most_seconds = 2, 90
 
     def __init__(self, folder, stack, library, values, runs):
         self.folder, self.library, self._values = folder, library, values
@@ -107,7 +107,7 @@ class Drill:
         self.every.notifications.clear()
         self.example.notifications.clear()
         self.inject(fault)
-        eventually(lambda: self.alerts().keys() >= alerts)
+        eventually(lambda: self.alerts().keys() >= alerts, self.most_seconds)
         time.sleep(self.settling_seconds)  # for any that would follow them
         heard = self.alerts()
         assert heard.keys() == alerts, heard
@@ -116,7 +116,7 @@ class Drill:
         if fault:
             self.inject("")
             lately = f'max_over_time(ALERTS{{run="{self.run}"}}[{2 * self.settling_seconds}s])'
-            eventually(lambda: self.verdict() == "healthy" and not self.server.query(lately))
+            eventually(lambda: self.verdict() == "healthy" and not self.server.query(lately), self.most_seconds)
         return heard
 
     def empty_panels(self):
