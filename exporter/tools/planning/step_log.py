@@ -5,13 +5,13 @@ the experts that were chosen runs as it would in training.
 """
 
 import weakref
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...counting.op_trace.provenance import tensors_in
 from ...counting.products.operator_rules import RULES, Convolution, Product, Work
 from ...torch_compat.fake_tensors import is_fake, writes_in_place
 from .step import Event, Kernel
@@ -20,14 +20,6 @@ MOST_REAL_VALUES = 2**24
 MAX_KERNELS = 100_000  # Llama-3-70B's step has 12,000
 _LAUNCH_NOTHING = ("aten::empty", "aten::new_empty")  # how their names begin
 _NEEDS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from _tensors_in(each)
 
 
 def _bytes_of(tensor: Tensor) -> int:
@@ -71,9 +63,9 @@ class StepLog:
             return operator(*args, **kwargs)
         if len(self.kernels) > MAX_KERNELS:
             raise ValueError(f"it is over the limit of {MAX_KERNELS:,} kernels")
-        inputs = list(_tensors_in([args, list(kwargs.values())]))
+        inputs = list(tensors_in([args, kwargs]))
         result = self._result(name, operator, inputs, args, kwargs)
-        outputs, given = list(_tensors_in(result)), [id(each.untyped_storage()) for each in inputs]
+        outputs, given = list(tensors_in([result])), [id(each.untyped_storage()) for each in inputs]
         made = [each for each in outputs if id(each.untyped_storage()) not in given]
         if not made and outputs and not writes_in_place(operator):  # a view
             return result
@@ -97,7 +89,7 @@ class StepLog:
                 return operator(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
             result = operator(*args, **kwargs)
         if is_known and all(
-            not each.is_floating_point() and each.numel() <= MOST_REAL_VALUES for each in _tensors_in(result)
+            not each.is_floating_point() and each.numel() <= MOST_REAL_VALUES for each in tensors_in([result])
         ):
             return operator(*args, **kwargs)
         if name == "aten::topk":
