@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from ...core.profile import Place
 from .events import Event, Trace
 from .locations import Locations
+from .module_calls import FETCH
 from .nesting import Nesting
 from .spans import Span, length, union, without
 from .work import Piece, without_parameters
@@ -113,7 +114,7 @@ def signs_of(
 
     `scores` are the pieces of `eager_attention`.
     """
-    fetches = _ranges(trace, "enumerate(DataLoader)")
+    fetches = _ranges(trace, FETCH)
     updates, update_ranges = _unfused_updates(trace, nesting, pieces)
     not_fetching = without(idle, fetches)
     gaps = without(not_fetching, update_ranges)
