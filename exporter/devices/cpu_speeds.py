@@ -59,5 +59,5 @@ def _measured(peak: Peak) -> Speeds:
     moving = math.sqrt(max(narrow**2 - multiplying**2, least**2))
     operand_share = (2 * rows.nbytes + weight.nbytes) / moving / bytes_per_second
     attention_share = 4 * ROWS * (ROWS // HEADS) * WIDTH / attending / peak.flops_per_second
-    kernels = Kernels(least, 1, operand_share, min(1.0, attention_share), 0, 0, 1)
+    kernels = Kernels(least, 1, operand_share, min(1.0, attention_share), 0, 0, 1, tile=1)
     return Speeds(kernels, peak.flops_per_second, bytes_per_second, rows.element_size(), "measured")

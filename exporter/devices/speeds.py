@@ -13,7 +13,6 @@ from pathlib import Path
 
 from .peaks import table_peak, whole_card
 
-TILE = 64  # rows and columns of a result, which a kernel computes whole
 USUAL_HEAD_WIDTH = 128
 STREAMING_SHARE = 0.85  # of the memory's bandwidth, that a kernel gets which only reads and writes
 ATTENTION_BACKWARD = 2.5  # forwards, since it works the scores out again
@@ -33,6 +32,7 @@ class Kernels:
     # How much longer a kernel takes in a training than when it is timed alone. `benchmarks/plan.py` fits this for the
     # A100 and the H100. The L40S has the first's, and the newer cards the second's.
     training_slowdown: float
+    tile: int = 64  # rows and columns of a result, which a kernel computes whole
 
 
 KERNELS = {
@@ -67,7 +67,7 @@ class Speeds:
 
     def product_seconds(self, rows: float, inner: float, columns: float, values: float) -> float:
         """Without the kernel's least time. It reads and writes `values`, which overlaps its arithmetic only in part."""
-        tile = 1 if self.source == "measured" else TILE
+        tile = self.kernels.tile
         flops = 2 * inner * math.ceil(rows / tile) * math.ceil(columns / tile) * tile**2
         moving = values * self.value_bytes / (self.kernels.operand_share * self.bytes_per_second)
         return math.hypot(flops / self.product_flops_per_second, moving)
