@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..core.profile import DEVICE_TIME_KINDS, modules_of
+from ..core.profile import DEVICE_TIME_KINDS, modules_with_mfu
 from ..core.snapshot import Snapshot
 from ..devices.peaks import table_peak
 from ..diagnosis import hangs
@@ -109,7 +109,7 @@ def _kernels(ranks: list[RankEvidence]) -> dict[str, Any]:
             kind: fmean(each["device_seconds"][kind] for each in profiles) for kind in DEVICE_TIME_KINDS
         },
         "kernels": profiles[0]["kernels"],
-        "modules": modules_of(profiles[0], peak),
+        "modules": modules_with_mfu(profiles[0], peak),
         "matmul_flops_per_second": profiles[0]["matmul_flops_per_second"],
         "peak_flops_per_second": peak,
     }

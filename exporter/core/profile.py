@@ -80,7 +80,7 @@ def folded_path(path: str) -> str:
     return re.sub(r"(?:(?<=[._])|^)\d+(?=\.|$)", "*", path)
 
 
-def modules_of(profile: Profile | None, peak_flops_per_second: float | None) -> list[dict[str, Any]]:
+def modules_with_mfu(profile: Profile | None, peak_flops_per_second: float | None) -> list[dict[str, Any]]:
     """The rows as the commands give them."""
     rows = [] if profile is None else profile.get("modules", [])
     peak = peak_flops_per_second

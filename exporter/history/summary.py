@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.divergence import first_to_diverge
 from ..core.ledger import OUTSIDE_PARTS, Ledger, joined
-from ..core.profile import modules_of
+from ..core.profile import modules_with_mfu
 from ..core.run_record import Setup
 from ..core.words import duration, rank_list
 from ..diagnosis.finding import Finding
@@ -115,7 +115,7 @@ def _modules(ranks: dict[int, list[RankHistory]]) -> dict[str, Any]:
     for history in (history for own in ranks.values() for history in reversed(own)):
         if history.profiled is not None:
             profile, setup = history.profiled.profile, history.setup
-            modules = modules_of(profile, quotient(setup.peak_flops_per_second, setup.devices or 1))
+            modules = modules_with_mfu(profile, quotient(setup.peak_flops_per_second, setup.devices or 1))
             return {"modules": modules, "profiled_forwards": profile.get("forwards")}
     return {"modules": [], "profiled_forwards": None}
 
