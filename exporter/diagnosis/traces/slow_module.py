@@ -62,7 +62,7 @@ def _yardstick(work: dict[Call, OwnWork]) -> Yardstick | None:
     between = max(LEAST_GAP, median_low(gaps.values()))
     return Yardstick(
         for_flop=_weighted_median((each.time / (each.flops or 1), each.flops or 0) for each in products),
-        for_value=_weighted_median((each.time / sum(each.values), 1) for each in large),
+        for_value=median_low([each.time / sum(each.values) for each in large] or [0.0]),
         for_operation=between + sorted(each.time for each in operations)[len(operations) // 10],
     )
 
