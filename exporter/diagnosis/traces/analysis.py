@@ -6,7 +6,7 @@ from pathlib import Path
 from ...core.job_settings import JobSettings
 from ...core.profile import CPU, DEVICE_TIME_KINDS, UNKNOWN_DEVICE, Kernel, Profile
 from ...runtime.collector import collector_paused
-from .events import Event, NotATraceError, Trace, read_trace
+from .events import COMPILED_RANGES, Event, NotATraceError, Trace, read_trace
 from .module_calls import ModuleCalls
 from .modules import forwards_in, own_work, rows_of
 from .nesting import Nesting
@@ -19,7 +19,7 @@ from .work import Piece, device_pieces, host_pieces
 TOP_KERNELS = 8
 MAX_NAME_LENGTH = 120
 LEAST_KNOWN_SHARE = 0.5  # of the time of some kernels, for the rate of those with known shapes to stand for them all
-_COMPILED = ("Torch-Compiled Region", "CompiledFunction", "triton_poi_", "triton_red_", "triton_per_")
+_COMPILED = (*COMPILED_RANGES, "triton_poi_", "triton_red_", "triton_per_")
 
 
 def split(pieces: list[Piece]) -> tuple[dict[str, float], list[Span]]:

@@ -15,6 +15,7 @@ import msgspec
 from ...runtime.files import open_input
 
 MAX_BYTES = 2**30  # unpacked
+COMPILED_RANGES = ("Torch-Compiled Region", "CompiledFunction")  # how the names of compiled code's events begin
 _PIECE_CHARACTERS = 2**20
 _NO_CONTROLS = bytes.maketrans(bytes(range(32)), b" " * 32)  # which torch has written into names, against JSON's rules
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import dropwhile
 
 from ...core.profile import ModuleRow, folded_path
-from .events import Event
+from .events import COMPILED_RANGES, Event
 from .module_calls import Call, ModuleCalls
 from .nesting import Nesting
 from .rates import flops_of
@@ -17,7 +17,6 @@ from .work import Piece
 
 MAX_ROWS = 60
 _MULTIPLYING = ("matmul", "attention")
-_COMPILED = ("Torch-Compiled Region", "CompiledFunction")
 
 
 @dataclass
@@ -79,7 +78,7 @@ def _operation_of(piece: Piece, nesting: Nesting, has_device: bool) -> tuple[Eve
     if operators := [event for event in around if event.name.startswith("aten::")]:
         return operators[-1], False
     is_custom = any("::" in event.name and "autograd::" not in event.name for event in around)
-    return piece.event, has_device or is_custom or any(event.name.startswith(_COMPILED) for event in around)
+    return piece.event, has_device or is_custom or any(event.name.startswith(COMPILED_RANGES) for event in around)
 
 
 def own_work(
