@@ -108,10 +108,13 @@ def test_a_trace_is_read_whatever_its_bytes(command, tmp_path, contents):
 def test_a_folder_is_searched_past_other_files_but_not_past_a_damaged_trace(command, tmp_path):
     (tmp_path / "node/0").mkdir(parents=True)
     (tmp_path / "node/0/t.json.gz").write_bytes(gzip.compress(WHOLE))
-    for index, other in enumerate(('{"nodes": []}', "[1, 2]", '[{"loss": 1}]', '{"a": 1}\n{"a": 2}', "")):
+    others = '{"nodes": []}', "[1, 2]", '[{"loss": 1}]', '{"a": 1}\n{"a": 2}', "", '{"vocab": {"ph": 746}}', '["ph"]'
+    for index, other in enumerate(others):
         (tmp_path / f"{index}.json").write_text(other)
     assert command.json("explain", tmp_path)["device_seconds"]["matmul"] == pytest.approx(5e-6)
     (tmp_path / "node/cut.json").write_bytes(WHOLE[:-9])
+    assert "cut.json" in command.error("explain", tmp_path)
+    (tmp_path / "node/cut.json").write_text('[{"ph" : "X", "name": "ge')
     assert "cut.json" in command.error("explain", tmp_path)
 
 

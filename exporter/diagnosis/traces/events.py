@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import math
+import re
 import zlib
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +20,7 @@ COMPILED_RANGES = ("Torch-Compiled Region", "CompiledFunction")  # how the names
 _PIECE_CHARACTERS = 2**20
 _NO_CONTROLS = bytes.maketrans(bytes(range(32)), b" " * 32)  # which torch has written into names, against JSON's rules
 _GZIP_MAGIC = b"\x1f\x8b"
+_OF_A_TRACE = re.compile(rb'"traceEvents"|"ph"\s*:\s*"')  # a tokenizer's vocabulary has "ph" too, with a number
 _ABSENT = msgspec.Raw(b"[]")
 # What each category is here. The capitalised ones are from before 2022, and the last two stand for the process
 # names of the profiler before Kineto, whose events have no category.
@@ -130,7 +132,7 @@ def _decoded(path: Path) -> _File:
     try:
         found = msgspec.json.decode(contents, type=_File | list[Event], strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
-        is_trace = b'"traceEvents"' in contents or b'"ph"' in contents
+        is_trace = _OF_A_TRACE.search(contents)
         raise (ValueError if is_trace else NotATraceError)(f"it is not a whole Chrome trace: {error}") from None
     return found if isinstance(found, _File) else _File(found)
 
