@@ -65,7 +65,7 @@ def _origin_of(frame: FrameType) -> Origin:
         return _TORCH_MODULES.get(module, Origin.RUNTIME)
     if package == _PACKAGE and module != _PACKAGE:
         return Origin.OWN if module.startswith(f"{_PACKAGE}.cli.demo") else Origin.AGENT
-    if package == "_mfu_exporter_hooks":
+    if package.startswith("_mfu_exporter_"):  # the bootstrap, and the files that it loads without the rest
         return Origin.AGENT
     if path.startswith("<"):
         return Origin.OWN if module == "__main__" and not path.startswith("<frozen") else Origin.RUNTIME
