@@ -10,10 +10,10 @@ from ..core.words import percent, scaled
 from ..flops.conventions import CONVENTIONS, convention_named
 from ..flops.cost import MEDIA
 from ..flops.formula import UnknownModelError, architecture_of
-from ..tools.planning.plan import UNSPLIT, ModelSize, amount, batch_figures, run_figures, sizing_of
+from ..tools.planning.plan import UNSPLIT, ModelSize, amount, batch_figures, rate_doubt, run_figures, sizing_of
 from ..tools.planning.sizes import DEFAULT_SEQ_LENGTH, Sizes, area
 from ..tools.planning.source import ModelSource, adapter_of, check_counts, find_model
-from .output import Json, TrustRemoteCode, console, one_of, print_json, progress, table
+from .output import Json, TrustRemoteCode, console, note, one_of, print_json, progress, table
 
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "MaskedLM")
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -126,6 +126,8 @@ def flops(
     total, rate = (None if text is None else amount(flag, text) for flag, text in zip(flags, given, strict=True))
     each = figures["training_flops"] / batch_size / (1 if by_samples else sizes.used["seq_length"])
     figures |= run_figures(unit, each, total, rate, device, devices, mfu)
+    if figures.get("mfu", 0) > 1:
+        note(rate_doubt(has_device=True))
     if as_json:
         print_json({"model": name, **figures})
     else:

@@ -13,7 +13,7 @@ from ..flops.cost import text_batch
 from ..flops.formula import cost_model_of
 from ..tools.log_report.step_times import DEFAULT_TAG, StepTimes, event_files, step_times
 from ..tools.log_report.x_axis import Unit, XAxis, unit_named, units_a_step, x_axis_of
-from ..tools.planning.plan import peak_of
+from ..tools.planning.plan import peak_of, rate_doubt
 from .output import Json, console, note, print_json, progress, table
 
 # What a log cannot show: a key for the JSON, and the words for the table.
@@ -25,11 +25,6 @@ _MOST_MFU = 2
 def _axis_doubt(axis: XAxis, times: StepTimes, sizes: Mapping[Unit, int]) -> str:
     others = " or ".join(f"{unit} ({times.settled_seconds() * sizes[unit]:.4g} s a step)" for unit in axis.others)
     return f"the x axis of {times.tag!r} is read as {axis.unit}, but may count {others}; say which with --x-axis"
-
-
-def _rate_doubt(has_device: bool) -> str:
-    what = "an MFU above 100%" if has_device else "a rate above every known card's peak"
-    return f"{what} is implausible outside FP8: check the batch size, the length, the devices and the step time"
 
 
 def _show(figures: Mapping[str, Any]) -> None:
@@ -106,7 +101,7 @@ def report(
     rate = flops / seconds / devices
     doubts = [_axis_doubt(axis, times, sizes)] if axis.others else []
     if rate > ceiling:
-        doubts.append(_rate_doubt(peak is not None))
+        doubts.append(rate_doubt(peak is not None))
     figures = {
         "tflops_per_sec_per_gpu": rate / 1e12,
         "mfu": rate / peak if peak else None,

@@ -152,6 +152,13 @@ def test_a_plan_and_its_inverse(command):
     assert command.json(*job, "--tokens-per-second", "2.5M")["mfu"] == pytest.approx(2.5e6 * per_token / 8 / 989.4e12)
 
 
+@pytest.mark.parametrize(("mfu", "is_doubted"), [(0.99, False), (1.01, True)])
+def test_a_speed_above_the_peak_is_doubted(command, mfu, is_doubted):
+    speed = mfu * 989.4e12 / (t_flops(512) / 512)
+    done = command("flops", saved(T), "--device", "NVIDIA H200", "--tokens-per-second", round(speed))
+    assert (done.code, "above 100% is implausible" in done.err) == (0, is_doubted)
+
+
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [

@@ -106,6 +106,11 @@ def peak_of(device: str) -> float:
     return peak.flops_per_second
 
 
+def rate_doubt(has_device: bool) -> str:
+    what = "an MFU above 100%" if has_device else "a rate above every known card's peak"
+    return f"{what} is implausible outside FP8: check the batch size, the length, the devices and the step time"
+
+
 def run_figures(
     unit: str,
     flops_each: float,
