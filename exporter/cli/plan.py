@@ -18,8 +18,10 @@ MAX_SEQ_LENGTH, MAX_ACCUMULATION = 2**20, 10**6
 ERRORS = {
     "peak_memory_bytes": {"median": 0.05, "nine_in_ten": 0.20},
     "largest_batch_size": {"median": 0.0, "nine_in_ten": 0.10},
-    "tokens_per_second_per_device": {"median": 0.13, "nine_in_ten": 0.39},
+    "tokens_per_second_per_device": {"median": 0.04, "nine_in_ten": 0.09},
 }
+SHORT_ROW_TOKENS = 2048
+ERRORS_OF_LONG_ROWS = ERRORS | {"tokens_per_second_per_device": {"median": 0.25, "nine_in_ten": 0.41}}
 
 
 class Sharding(str, Enum):
@@ -43,10 +45,6 @@ def _size(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:,.2f} GiB"
 
 
-def _error(figure: str) -> str:
-    return "{median:.0%}, {nine_in_ten:.0%}".format(**ERRORS[figure])
-
-
 def _as_flags(change: dict[str, Any]) -> str:
     flags = (f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in change.items())
     return " ".join(flags)
@@ -66,11 +64,12 @@ def _verdict(figures: dict[str, Any]) -> str:
 
 
 def _show(figures: dict[str, Any]) -> None:
-    speed = _error("tokens_per_second_per_device")
-    rows = [("peak memory", _size(figures["peak_memory_bytes"]), _error("peak_memory_bytes"))]
+    errors = {name: "{median:.0%}, {nine_in_ten:.0%}".format(**own) for name, own in figures["errors"].items()}
+    speed = errors["tokens_per_second_per_device"]
+    rows = [("peak memory", _size(figures["peak_memory_bytes"]), errors["peak_memory_bytes"])]
     rows += [(f"  {part}", _size(size), "") for part, size in figures["memory"].items() if size]
     rows += [
-        ("largest batch", f"{figures['largest_batch_size']:,}", _error("largest_batch_size")),
+        ("largest batch", f"{figures['largest_batch_size']:,}", errors["largest_batch_size"]),
         ("tokens/s a device", f"{figures['tokens_per_second_per_device']:,.0f}", speed),
         ("step", duration(figures["step_seconds"]), "the same"),
         ("MFU", percent(figures["mfu"]) + of_attainable(figures["attainable"]), "the same"),
@@ -120,7 +119,8 @@ def plan(
 
         figures = Forecast(source, job, card, trust_remote_code).figures()
     asked = {name: value for name, value in vars(job).items() if name != "adapter"}
-    figures = {"model": model, "device": card.name, **asked, **figures, "errors": ERRORS}
+    errors = ERRORS if seq_length <= SHORT_ROW_TOKENS else ERRORS_OF_LONG_ROWS
+    figures = {"model": model, "device": card.name, **asked, **figures, "errors": errors}
     if total is not None:
         device_seconds = total / figures["tokens_per_second_per_device"]
         figures |= {"tokens": total, "seconds": device_seconds / devices, "gpu_hours": device_seconds / 3600}

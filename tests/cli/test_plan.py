@@ -56,6 +56,14 @@ def test_the_figures_follow_from_each_other(command):
     assert all(words in text for words in ("It fits.", "of an attainable", "GPU-hours", "error"))
 
 
+def test_long_rows_show_their_own_larger_error_of_speed(command):
+    short, long = (command.json("plan", saved(T), *A100, "--seq-length", each)["errors"] for each in (2048, 2049))
+    speed = long.pop("tokens_per_second_per_device")
+    assert speed["median"] > short.pop("tokens_per_second_per_device")["median"]
+    assert short == long
+    assert f"{speed['median']:.0%}, " in command("plan", "config.json", *A100, "--seq-length", 2049).out
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "deepseek_v3", "falcon", "bloom", "llama4_text"])
 def test_a_replay_multiplies_what_the_real_model_does(tmp_path, model_type):
     config = tiny_config(model_type)
