@@ -26,6 +26,7 @@ from ..recording.timing.gc_timer import GcTimer
 from ..runtime.errors import ErrorReporter
 from ..runtime.exit import Exit
 from ..runtime.identity import Identity, as_label, tell_descendants
+from ..runtime.process_start import close_ledger
 from ..settings import MAX_PROFILE_STEPS, Settings
 from ..torch_compat.counters import compilations
 from .fate import Fate
@@ -236,6 +237,8 @@ class LiveAgent(ServingAgent):
         finally:
             self._sensors.stop()
             self._fate.close()
+            if self.has_trained:
+                close_ledger()
 
     def _end_measuring(self) -> None:
         if self._final is not None:

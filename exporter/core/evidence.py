@@ -58,7 +58,7 @@ class Evidence(TypedDict, total=False):
     recent: Recent
     sampled: Sampled  # over the whole run
     startup: list[StoredRow]
-    process_started: float  # in seconds since 1970, as is the next
+    ledger_began: float  # in seconds since 1970, as is the next
     idle_at: float  # when it was last between trainings
     settings: JobSettings
     slowdown: Slowdown

@@ -45,6 +45,7 @@ class Setup(Row, tag="setup", kw_only=True):
     peak_flops_per_second: Amount | None = None
     unavailable: str | None = None  # why FLOPs or the peak are unknown
     process_started: Amount | None = None
+    ledger_began: Amount | None = None  # later than that if an earlier agent of the process saw training
     options: dict[str, str] = {}
     versions: dict[str, str] = {}
 

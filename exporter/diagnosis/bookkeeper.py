@@ -9,7 +9,7 @@ from ..core.evidence import ComparedStep, Evidence, Recent
 from ..core.ledger import MODEL_PARTS, Ledger, Sighting, by_part, folded, split, stored, summed
 from ..core.records import IntervalRecord
 from ..core.stall import COMPILING
-from ..runtime.process_start import process_started
+from ..runtime.process_start import ledger_began
 from .blocks import Block, total
 from .pace import RECENT_BLOCKS, PaceHistory
 from .run_samples import RunSamples
@@ -42,7 +42,7 @@ class Bookkeeper:
         self._sampler = sampler
         self._runs: WeakKeyDictionary[object, RunSamples] = WeakKeyDictionary({first_run: RunSamples()})
         self._first = self._runs[first_run]
-        self._first.add([(Sighting("startup", "before_agent", None), max(0.0, time() - process_started()))])
+        self._first.add([(Sighting("startup", "before_agent", None), max(0.0, time() - ledger_began()))])
         self._has_trained = False
         self._compared: deque[ComparedStep] = deque(maxlen=RECENT_COMPARED_STEPS)
         self._recent: tuple[Ledger, int] = {}, 0  # by line, and its steps
@@ -118,9 +118,7 @@ class Bookkeeper:
         samples, looks = self._runs.get(self.run) or RunSamples(), self._sampler.waiting
         since_last_step = [self._outside(look, "ending" if samples.is_steady else "startup") for look in looks]
         self._idle_at = time() if is_idle else self._idle_at
-        evidence = Evidence(
-            sampled=samples.stored(since_last_step), process_started=process_started(), idle_at=self._idle_at
-        )
+        evidence = Evidence(sampled=samples.stored(since_last_step), ledger_began=ledger_began(), idle_at=self._idle_at)
         if samples is self._first:
             evidence["startup"] = stored(self._startup or self._startup_so_far(since_last_step))
         ledger, steps = self._recent

@@ -19,7 +19,7 @@ def training_ledger(history: RankHistory) -> Ledger:
 
 
 def _outside(history: RankHistory) -> Ledger:
-    before = 0.0 if history.process_started is None else max(0.0, history.began - history.process_started)
+    before = 0.0 if history.ledger_began is None else max(0.0, history.began - history.ledger_began)
     idle = max(0.0, history.idle_at - history.last.timestamp)
     parts = {
         "startup": before + history.total["seconds"] - history.steady["seconds"],

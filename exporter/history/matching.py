@@ -40,7 +40,7 @@ _MOMENT = attrgetter("moment")
 def _moment(history: RankHistory) -> float:
     """One that the ranks share. They begin their first step apart, and fail apart."""
     if not history.last.steps:
-        return history.process_started or history.began
+        return history.ledger_began or history.began
     return history.warm_up.timestamp if history.warm_up else history.began
 
 
@@ -131,7 +131,7 @@ def _overlapping(history: RankHistory, groups: list[_Group], timed: set[str]) ->
         fewer, more = sorted(each.last.steps for each in (history, other))
         is_timed = other.setup.host in timed or other.setup.host == history.setup.host
         slack = 0.0 if is_timed or (not fewer and more > 1) else UNTESTED_LEAD_SECONDS
-        started = max(each.process_started or each.began - 1 for each in (history, other))
+        started = max(each.ledger_began or each.began - 1 for each in (history, other))
         return started <= min(history.heard_at, other.heard_at) + slack
 
     found = [group for group in groups if group.has_room_for(history) and overlaps(group.leader)]

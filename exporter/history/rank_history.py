@@ -66,7 +66,7 @@ class RankHistory:
         self.last = Interval(timestamp=self.began)
         self.findings = Findings(timestamp=self.began)
         self.samples = Samples(timestamp=self.began)
-        self.process_started = setup.process_started  # None where the process did other things before this run
+        self.ledger_began = setup.ledger_began or setup.process_started  # None for a run that was named
         self.idle_at = 0.0  # when it last was, as a notebook is, or a run while a named one trains
         self.lost_seconds: dict[str, float] = {}  # by cause, as the rank judged them along the way
         self.slowdowns: list[Episode] = []
@@ -83,7 +83,7 @@ class RankHistory:
         """With no record, only the totals and the latest findings are known."""
         last = snapshot_rows.interval_of(snapshot)
         history = cls(snapshot_rows.setup_of(snapshot, began := snapshot_rows.began_at(snapshot)))
-        history.process_started = None if snapshot.run_number else snapshot.evidence.get("process_started")
+        history.ledger_began = None if snapshot.run_number else snapshot.evidence.get("ledger_began")
         history.add_intervals([last])
         history.add(snapshot_rows.findings_row_of(snapshot, last.timestamp))
         history.samples = snapshot_rows.samples_row_of(snapshot, last.timestamp) or history.samples
@@ -132,7 +132,7 @@ class RankHistory:
         moved.clock_lead += seconds
         moved.began -= seconds
         moved.heard_at -= seconds
-        for name in ("process_started", "idle_at", "diverged_at"):
+        for name in ("ledger_began", "idle_at", "diverged_at"):
             if moment := getattr(self, name):
                 setattr(moved, name, moment - seconds)
         for name in ("warm_up", "last", "findings", "end"):

@@ -188,6 +188,6 @@ def _read_file(path: Path, sampled: int) -> tuple[list[RankHistory], str]:
     folds[-1].close()
     if path.parent.name.startswith(RUN_FOLDER_PREFIX):
         for fold in folds:
-            fold.history.process_started = None
+            fold.history.ledger_began = None
     is_damaged = has_stray_lines or any(fold.is_damaged for fold in folds)
     return [fold.history for fold in folds], "has damaged lines, which were passed over." * is_damaged

@@ -19,9 +19,13 @@ import torch
 import exporter
 from exporter.cli.explain import _recorded
 from exporter.cli.summary import read, summary_of
+from exporter.core.ledger import by_part
 from exporter.core.phases import LOSS_OF_PEAK_PHASES
 from exporter.core.run_record import COUNTERS, TIME_PARTS
 from exporter.diagnosis.run_samples import MAX_COMPARED_STEPS, STORED_SIGHTINGS
+from exporter.history.launches import launches_of
+from exporter.history.ledgers import outside_ledger
+from exporter.history.rank_history import RankHistory
 from exporter.runtime.errors import ErrorReporter
 from exporter.runtime.identity import identify
 from exporter.settings import Settings
@@ -184,6 +188,21 @@ def test_an_outer_run_is_kept_up_to_date_and_a_name_used_twice_is_no_restart(tmp
     assert [(job["state"], job["steps"], job["restart_seconds"]) for job in jobs] == [
         ("finished", n, 0) for n in (4, 3)
     ]
+
+
+@pytest.mark.parametrize("second", ["one", "two"])
+def test_training_before_a_stop_is_not_the_start_up_of_the_next_agent(tmp_path, second):
+    train(Loop(mlp(), record=tmp_path / "one"), 3)
+    stopping = time.time()
+    exporter.stop()
+    loop = train(Loop(mlp(), record=tmp_path / second), 3)
+    exporter.stop()
+    seconds = time.time() - stopping
+    latest = max(read(tmp_path / second).histories, key=lambda history: history.began)
+    for history in (latest, RankHistory.of_snapshot(loop.agent.snapshot())):
+        assert 0 < by_part(outside_ledger(launches_of([history])))["startup"] < seconds
+    assert sum(row[-1] for row in loop.agent.snapshot().evidence["startup"]) < seconds + 1
+    assert summary_of(read(tmp_path / second))["restarts"] == 0
 
 
 def rows_in(folder):

@@ -33,7 +33,7 @@ from ...core.run_record import (
 from ...core.snapshot import Snapshot
 from ...runtime.cache import traces_folder
 from ...runtime.identity import as_label
-from ...runtime.process_start import process_started
+from ...runtime.process_start import ledger_began, process_started
 from ...settings import Settings
 
 EARLY_SECONDS = 0.5  # by which a row may come before it is due, or it would wait a whole tick more
@@ -94,6 +94,7 @@ class RankFile:
         self._began, self._options = snapshot_rows.began_at(first), _options(settings)
         when = f"{datetime.fromtimestamp(self._began, timezone.utc):%Y%m%dT%H%M%S.%f}"[:-3] + "Z"
         self._path = folder / f"rank-{first.rank:05}-{when}-{secrets.token_hex(4)}.jsonl"
+        self._starts = {"process_started": process_started(), "ledger_began": ledger_began()}
         self._written: dict[type[Row], Any] = {}  # the latest row of each kind
         self._opened_at, self._written_at = time.monotonic(), -math.inf
         self._for_news = _Allowance(20_000, 3.0)
@@ -144,7 +145,7 @@ class RankFile:
 
     def _news(self, snapshot: Snapshot, now: float, age: float, is_last: bool) -> list[Row]:
         setup = snapshot_rows.setup_of(snapshot, self._began)
-        setup = replace(setup, options=self._options, versions=_versions(), process_started=process_started())
+        setup = replace(setup, options=self._options, versions=_versions(), **self._starts)
         findings = snapshot_rows.findings_row_of(snapshot, now)
         if Setup not in self._written:
             return [setup, findings]
