@@ -150,7 +150,7 @@ OPTIONS: dict[str, tuple[Callable[[str], Any], Callable[[str, Any], Any]]] = {
     "muted_alerts": (str, checked_alerts),
     "mfu_floor": (float, _in_range(Real, 0, 1, "a share of the peak below 1, such as 0.3")),
     "convention": (str, lambda _, value: convention_named(value).name),
-    "peak_flops": (float, _in_range(Real, 1e6, 1e20, "in FLOP/s, such as 989e12")),
+    "peak_flops": (float, _in_range(Real, 1e6, 1e20, "a number of FLOP/s, such as 989e12")),
     "peak_dtype": (str, checked_dtype),
     "flops_per_token": (float, _in_range(Real, 1, math.inf, "a number of at least 1")),
     "parallelism": (_parse_parallelism, _parallelism),

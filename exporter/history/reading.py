@@ -43,7 +43,7 @@ class Record:
 def read_record(path: Path) -> Record:
     """Raises ValueError, with the cause."""
     if not path.exists():
-        raise ValueError(f"{path} does not exist. It is made at the first step of a job with the option `record`")
+        raise ValueError(f"{path} does not exist. A job with the option `record` makes it just after its first step")
     if not (path.is_dir() or path.is_file()):
         raise ValueError(f"{path} is neither a record's folder nor one of its files")
     notes, named = [], named_runs(path) if path.is_dir() else []
