@@ -33,10 +33,12 @@ def measure(name):
         optimizer.step()
     before, longest = memory.resident_bytes(), 0.0
     exporter.profile()
-    while torch.autograd._profiler_enabled():
-        began = time.perf_counter()
+    is_on, began = True, time.perf_counter()
+    while is_on:  # the pause can come between any two lines, so all of the loop is timed
         WORK[name]()
-        longest = max(longest, time.perf_counter() - began)
+        is_on, ended = torch.autograd._profiler_enabled(), time.perf_counter()
+        longest, began = max(longest, ended - began), ended
+    longest = max(longest, time.perf_counter() - began)
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     print(f"{name:20}{peak / 2**20:5.0f} MB of {MAX_PEAK_BYTES / 2**20:.0f}, and a pause of {longest:.1f} s")
     return peak <= MAX_PEAK_BYTES
