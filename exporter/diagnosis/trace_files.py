@@ -44,6 +44,8 @@ class TraceReading:
             stdin=subprocess.DEVNULL,
             stdout=self._answer,
             stderr=subprocess.DEVNULL,
+            # A copy, since exec fails if the training thread unsets a variable while it reads the process's own.
+            env={name: value for name in os.environ if (value := os.environ.get(name)) is not None},
         )
 
     @property

@@ -117,6 +117,23 @@ def test_a_recent_trace_of_another_job_is_left(traces):
     assert [path.name[6] for path in traces()] == ["0", "2", "3", "4"]
 
 
+def test_the_reader_starts_while_another_thread_changes_the_environment():
+    code = """
+        import os, sys, threading
+        from exporter.diagnosis.trace_files import TraceReading, new_trace_path
+
+        def change():
+            while True:
+                os.environ["NOW_AND_THEN"] = "1"
+                del os.environ["NOW_AND_THEN"]
+
+        sys.setswitchinterval(1e-5)
+        threading.Thread(target=change, daemon=True).start()
+        print({TraceReading(new_trace_path(0)).answer(0)["problem"][:22] for _ in range(100)})
+    """
+    assert python(code).stdout == "{'its trace was not read'}\n"
+
+
 def test_another_thread_may_ask_and_the_end_of_the_run_keeps_what_there_is(traces):
     job = Job().start()
     (asker := threading.Thread(target=exporter.profile, args=(50,))).start()
