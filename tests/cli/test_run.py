@@ -38,7 +38,8 @@ def test_a_script_keeps_its_arguments_exit_code_and_sitecustomize(script, tmp_pa
     done = cli("run", script, "--spawn", "--json", "a b", check=False, PYTHONPATH=f"{tmp_path}:{ROOT}")
     assert (done.returncode, done.stdout) == (5, "kept ['--spawn', '--json', 'a b']\n")
     assert done.stderr.count("mfu-exporter: serving") == 1
-    assert set(re.findall(r"\w+\.py:\d+", done.stderr)) == {"train.py:13"}  # of its exit, and no line of the agent
+    assert "at train.py:13 <module>" in done.stderr
+    assert set(re.findall(r"(\w+\.py):\d+", done.stderr)) == {"train.py"}  # and no line of the agent
 
 
 @pytest.mark.parametrize("imported", ["never", "first", "late", "late, from another folder"])
