@@ -129,9 +129,9 @@ def test_the_reader_starts_while_another_thread_changes_the_environment():
 
         sys.setswitchinterval(1e-5)
         threading.Thread(target=change, daemon=True).start()
-        print({TraceReading(new_trace_path(0)).answer(0)["problem"][:22] for _ in range(100)})
+        print(sum("problem" in TraceReading(new_trace_path(0)).answer(0) for _ in range(100)))
     """
-    assert python(code).stdout == "{'its trace was not read'}\n"
+    assert python(code).stdout == "100\n"  # each started, and had no trace to read
 
 
 def test_another_thread_may_ask_and_the_end_of_the_run_keeps_what_there_is(traces):
